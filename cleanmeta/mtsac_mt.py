@@ -1,0 +1,1624 @@
+"""Multi-task Soft Actor-Critic on Meta-World, in one file.
+
+    python cleanmeta/mtsac_mt.py --benchmark mt10
+    python cleanmeta/mtsac_mt.py --benchmark mt50
+    python cleanmeta/mtsac_mt.py --tasks push-v3 pick-place-v3 --total-timesteps 3e5
+    python cleanmeta/mtsac_mt.py --benchmark mt10 --preset reference --device cuda --compile
+
+Map of the file:
+    1. `Args` and the presets.
+    2. Common blocks, the same in every cleanmeta script: settings, simulator, vector environment, run folder,
+       episode store, accelerator, features, multi-task evaluation. The algorithm can be read without them.
+    3. The algorithm, from "Networks" on: networks, replay, losses, the learner, the curriculum, `train`.
+
+Training goes in rounds. A round plays one episode in every environment and updates the networks while the simulators
+step; its episodes then join the replay. Documentation: docs/mtsac.md.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import fcntl
+import functools
+import hashlib
+import io
+import json
+import math
+import mmap
+import multiprocessing
+import os
+import platform
+import re
+import shlex
+import shutil
+import signal
+import sys
+import time
+import traceback
+import uuid
+import zipfile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from importlib import metadata
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
+
+import mujoco
+import numpy as np
+import torch
+import torch.nn.functional as F
+import tyro
+from metaworld import env_dict
+from metaworld.sawyer_xyz_env import SawyerXYZEnv
+from metaworld.utils import reward_utils
+from torch import Tensor, nn
+from torch.utils.tensorboard import SummaryWriter
+from tqdm import tqdm
+
+__all__ = ["Args", "actor_loss", "categorical_critic_loss", "load_agent", "main", "parse_args", "scalar_critic_loss", "train"]
+
+# --- begin common block: flag types ---
+HUGE = 2**53
+COUNT_SYNTAX = tyro.constructors.PrimitiveConstructorSpec(  # 2e7 and 20_000_000 are counts too
+    nargs=1,
+    metavar="INT",
+    instance_from_str=lambda words: int(number) if (number := float(words[0])).is_integer() else number,
+    is_instance=lambda value: isinstance(value, int),
+    str_from_instance=lambda value: [str(value)],
+)
+# The pair is the valid range, which `checked` enforces.
+Count = Annotated[int, (1, HUGE), COUNT_SYNTAX]
+CountOrZero = Annotated[int, (0, HUGE), COUNT_SYNTAX]
+Seed = Annotated[int, (0, 2**32 - 2), COUNT_SYNTAX]
+Horizon = Annotated[int, (1, 500), COUNT_SYNTAX]
+GoalCount = Annotated[int, (1, 50), COUNT_SYNTAX]
+Fraction = Annotated[float, (0, 1)]
+Discount = Annotated[float, (0, 0.9999)]
+Positive = Annotated[float, (1e-12, HUGE)]
+NonNegative = Annotated[float, (0, HUGE)]
+# --- end common block: flag types ---
+
+
+@dataclass
+class Args:
+    """Multi-task SAC on Meta-World. The defaults shown are those of `--preset fast` on MT10.
+
+    Every count of steps is environment steps, summed over all environments.
+    """
+
+    benchmark: str = "mt10"
+    """mt1, mt10, mt25, mt50, or the name of one task"""
+    total_timesteps: Count = 990_000
+    """the budget, rounded up to whole rounds; raising it extends a finished run"""
+    episode_length: Horizon = 150
+    """steps in a training episode"""
+    envs_per_task: Count = 2
+    """episodes in a round, divided by the number of tasks"""
+    eval_every: CountOrZero = 150_000
+    """steps between evaluations; 0 for none but the final one"""
+    eval_goals: GoalCount = 3
+    """goals per task in those evaluations"""
+
+    # --- begin common block: flags ---
+    final_eval_goals: GoalCount = 50
+    """goals per task in the final evaluation"""
+    eval_episode_length: Horizon = 500
+    """steps in an evaluation episode"""
+    tasks: tuple[str, ...] = ()
+    """one task, or a custom set in place of the benchmark's"""
+    preset: Literal["fast", "reference"] = "fast"
+    """sets other flags: tuned for a CPU, or as in the published implementation"""
+    config: str | None = None
+    """a JSON file of settings, such as a run's config.json; it overrides the preset, and flags override it"""
+    seed: Seed = 1
+    """the training seed"""
+    goal_seed: Seed = 42
+    """selects each task's 50 goals, as the seed of Meta-World's benchmark classes does"""
+    exp_name: str = Path(__file__).stem
+    """the experiment's name"""
+    run_dir: str | None = None
+    """the run's folder, by default a new one under runs/; the same command on the same folder resumes"""
+    checkpoint_seconds: NonNegative = 60.0
+    """time between checkpoints"""
+    num_workers: CountOrZero | None = None
+    """simulation processes beside the main one; by default one per spare core"""
+    torch_threads: Count = 1
+    """threads for learning on the CPU; runs repeat bit for bit only with 1"""
+    device: str = "auto"
+    """auto, cpu, cuda or cuda:N"""
+    compile: bool = False
+    """compile the losses, and on a GPU replay each update as a CUDA graph"""
+    amp: bool = False
+    """run the networks in bfloat16 while learning"""
+    track: bool = False
+    """also log to Weights & Biases"""
+    wandb_project_name: str = "cleanmeta"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team"""
+    # --- end common block: flags ---
+
+    # Data
+    features: Literal["relative", "raw"] = "relative"
+    """what the networks see: scaled relative positions and movements, or the observation as it is"""
+    action_repeat: Count = 3
+    """steps for which each action is held"""
+    noise_correlation: Fraction = 0.5
+    """correlation between the exploration noise of consecutive actions"""
+    focus: NonNegative = 4.0
+    """a task's share of episodes and of each batch is 1 + focus * its failure rate; 0 for equal shares"""
+    borrow: Fraction = 0.4
+    """chance that an episode of an unsolved task opens with another task's behaviour"""
+    buffer_size: Count = 2_000_000
+    """steps that the replay holds"""
+    learning_starts: CountOrZero = 7_500
+    """steps before the first update; at least one round"""
+
+    # Networks
+    network: Literal["layernorm", "garage"] = "layernorm"
+    """LayerNorm and a smoothly bounded log std, or garage's plain Xavier layers and clipped log std"""
+    actor_width: Count = 128
+    """units in each hidden layer of the actor"""
+    critic_width: Count = 256
+    """units in each hidden layer of a critic"""
+    hidden_layers: Count = 2
+    """hidden layers in every network"""
+    critic: Literal["categorical", "scalar"] = "categorical"
+    """return distributions, averaged over the critics; or values, of which the smallest counts"""
+    num_critics: Count = 1
+    """critics in the ensemble"""
+
+    # Updates
+    reward_power: Annotated[float, (0.01, 1)] = 0.5
+    """rewards are raised to this power when sampled, which magnifies the faint ones before a grasp"""
+    reward_scaling: Literal["return", "std"] = "return"
+    """scale each task's rewards by its largest return so far, or by their running standard deviation"""
+    gamma: Discount = 0.99
+    """the discount per environment step"""
+    n_step: Count = 2
+    """actions between a state and the one that its target bootstraps from"""
+    batch_size: Count = 256
+    """transitions in a batch, over all tasks"""
+    steps_per_update: Positive = 30.0
+    """environment steps for each critic update"""
+    policy_frequency: Count = 2
+    """critic updates for each update of the actor, the temperatures and the target critics"""
+    tau: Fraction = 0.02
+    """how far the target critics move at each of their updates"""
+    policy_lr: Positive = 1e-3
+    """the learning rate of the actor and the temperatures"""
+    q_lr: Positive = 1e-3
+    """the learning rate of the critics"""
+    anneal_steps: CountOrZero = 0
+    """steps over which the learning rates fall linearly to a tenth; 0 keeps them constant"""
+    weight_decay: Fraction = 0.01
+    """AdamW's weight decay"""
+    alpha: Positive = 0.01
+    """every task's first temperature"""
+    autotune: bool = True
+    """learn the temperatures"""
+    target_entropy: Annotated[float, (-100, 2.77)] = -2.0
+    """the policy entropy that the temperatures aim for"""
+
+
+def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
+    """What a preset changes from the defaults above."""
+    if preset == "reference":  # garage's MT-SAC
+        return dict(
+            total_timesteps=2_000_000 * num_tasks,
+            episode_length=500,
+            eval_every=40_000 * num_tasks,
+            eval_goals=5,
+            features="raw",
+            action_repeat=1,
+            noise_correlation=0.0,
+            focus=0.0,
+            borrow=0.0,
+            buffer_size=100_000 * num_tasks,
+            learning_starts=150 * num_tasks,
+            network="garage",
+            actor_width=400,
+            critic_width=400,
+            hidden_layers=3,
+            critic="scalar",
+            num_critics=2,
+            reward_power=1.0,
+            reward_scaling="std",
+            n_step=1,
+            batch_size=128 * num_tasks,
+            steps_per_update=num_tasks,
+            policy_frequency=1,
+            tau=0.005,
+            policy_lr=3e-4,
+            q_lr=3e-4,
+            weight_decay=0.0,
+            alpha=1.0,
+            target_entropy=-4.0,
+        )
+    settings: dict[str, Any] = dict(learning_starts=750 * num_tasks)
+    return settings
+
+
+# --- begin common block: settings ---
+
+# These may differ when a run resumes, because they do not change what it learns.
+FREE_SETTINGS = {"config", "preset", "run_dir", "exp_name", "device", "compile", "num_workers", "torch_threads", "track"}
+FREE_SETTINGS |= {"wandb_project_name", "wandb_entity", "checkpoint_seconds", "eval_every", "eval_goals"}
+FREE_SETTINGS |= {"final_eval_goals", "eval_episode_length", "total_timesteps"}
+STOP_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGUSR2
+
+
+class Refusal(Exception):
+    """Bad input, found before any training. Exit code 2."""
+
+
+class Fault(Exception):
+    """Training cannot go on. Exit code 1."""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte-order marks
+    except (OSError, ValueError) as error:
+        raise Refusal(f"cannot read {path} as JSON ({error}); correct the path or the file") from None
+    if not isinstance(content, dict):
+        raise Refusal(f'{path} must hold one JSON object, such as {{"seed": 1}}')
+    return content
+
+
+def unknown(kind: str, name: str, known: Iterable[str]) -> Refusal:
+    close = difflib.get_close_matches(name, list(known), n=1)
+    remedy = f"did you mean {close[0]!r}?" if close else f"choose from {', '.join(known)}"
+    return Refusal(f"unknown {kind} {name!r}; {remedy}")
+
+
+def checked(name: str, value: Any, hint: Any) -> Any:
+    """`value` as the type and within the range that `hint` declares; tyro checks neither for values from a file."""
+    if type(None) in get_args(hint):
+        return None if value is None else checked(name, value, get_args(hint)[0])
+    if get_origin(hint) is Annotated:
+        kind, (low, high) = get_args(hint)[:2]
+        valid = type(value) in (int, float) and low <= value <= high and kind(value) == value
+        expected = f"a {'whole ' * (kind is int)}number " + (f"from {low} to {high}" if high < HUGE else f"of at least {low}")
+    elif get_origin(hint) is Literal:
+        kind, valid, expected = str, value in get_args(hint), "one of " + ", ".join(get_args(hint))
+    elif get_origin(hint) is tuple:
+        kind, expected = tuple, "a list of names"
+        valid = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    else:
+        kind, valid, expected = hint, isinstance(value, hint), "true or false" if hint is bool else "text"
+    if not valid:
+        raise Refusal(f"--{name.replace('_', '-')} must be {expected}, not {value!r}")
+    return kind(value)
+
+
+def checked_settings(values: dict[str, Any]) -> dict[str, Any]:
+    hints = get_type_hints(Args, include_extras=True)
+    for name in values.keys() - hints.keys():
+        raise unknown("setting", name, hints)
+    return {name: checked(name, value, hints[name]) for name, value in values.items()}
+
+
+def resolve_tasks(args: Args, suites: dict[str, list[str]]) -> tuple[Args, list[str]]:
+    """Checks --benchmark and --tasks, and gives each choice of tasks a single spelling. Also returns the task names."""
+    family, benchmark, names = next(iter(suites))[:2], args.benchmark.lower(), [task.lower() for task in args.tasks]
+    benchmarks = [f"{family}1", *suites, f"{family}-custom"]
+    if benchmark in env_dict.ALL_V3_ENVIRONMENTS:
+        if names not in ([], [benchmark]):
+            raise Refusal(f"--benchmark {benchmark} and --tasks both name tasks; list them all in --tasks")
+        names = [benchmark]
+    elif re.fullmatch(r"m[tl]\d+", benchmark) and benchmark not in benchmarks:
+        kind = "multi-task" if family == "mt" else "meta-RL"
+        raise Refusal(f"this {kind} script cannot run {benchmark}; choose from {', '.join(benchmarks[:-1])} or a task's name")
+    elif benchmark not in benchmarks:
+        raise unknown("benchmark or task", benchmark, [*benchmarks, *env_dict.ALL_V3_ENVIRONMENTS])
+    for name in names:
+        if name not in env_dict.ALL_V3_ENVIRONMENTS:
+            raise unknown("task", name, env_dict.ALL_V3_ENVIRONMENTS)
+        if names.count(name) > 1:
+            raise Refusal(f"--tasks lists {name} twice; for more of its data, raise --envs-per-task")
+    if benchmark in suites and names in ([], suites[benchmark]):
+        return replace(args, benchmark=benchmark, tasks=()), suites[benchmark]
+    if not names:
+        raise Refusal(f"--benchmark {benchmark} needs a task, for example --tasks reach-v3")
+    return replace(args, benchmark=benchmarks[0 if len(names) == 1 else -1], tasks=tuple(names)), names
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """The preset, then the --config file, then the flags. The first two depend on flags, hence three passes."""
+
+    def with_flags(values: dict[str, Any]) -> Args:
+        return Args(**checked_settings(asdict(tyro.cli(Args, default=Args(**values), args=argv))))
+
+    path, from_file = with_flags({}).config, {}
+    if path is not None:
+        from_file = checked_settings({name: value for name, value in read_json(Path(path)).items() if name != "run"})
+    chosen = with_flags(from_file)
+    if chosen.benchmark.lower() != from_file.get("benchmark", chosen.benchmark).lower():
+        from_file.pop("tasks", None)  # they belong to the file's benchmark
+        chosen = with_flags(from_file)
+    preset = preset_settings(chosen.preset, len(resolve_tasks(chosen, SUITES)[1]))
+    return resolve_tasks(with_flags(preset | from_file), SUITES)[0]
+
+
+def choose_device(name: str) -> torch.device:
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", name):
+        raise Refusal(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    gpus = 0 if name == "cpu" else torch.cuda.device_count()
+    if name.startswith("cuda") and int(name[5:] or 0) >= gpus:
+        raise Refusal(f"--device {name} is missing: PyTorch sees {gpus} GPUs; use --device cpu or a CUDA build of PyTorch")
+    if not gpus:
+        return torch.device("cpu")
+    torch.cuda.set_device(int(name[5:] or 0))
+    return torch.device("cuda", int(name[5:] or 0))
+
+
+def share_cores(args: Args, num_envs: int) -> int:
+    """Sets torch's threads and returns the number of workers. One process too many can slow torch 40-fold."""
+    cores = usable_cores()
+    threads = min(args.torch_threads, cores)
+    workers = min(cores - threads, min(num_envs, 15) if args.num_workers is None else args.num_workers)
+    if threads < args.torch_threads or workers < (args.num_workers or 0):
+        print(f"Only {cores} cores are usable: running {threads} torch threads and {workers} workers.")
+    torch.set_num_threads(threads)
+    return workers
+
+
+# --- end common block: settings ---
+
+# --- begin common block: simulator ---
+# Meta-World with the same physics and each task's own reward code, but without the overhead around them.
+
+OBS_DIM, ACTION_DIM, GOALS_PER_TASK, MAX_EPISODE_LENGTH = 39, 4, 50, 500
+PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+
+
+def scalar_tolerance(
+    x: float, bounds: tuple[float, float] = (0.0, 0.0), margin: float = 0.0, sigmoid: str = "gaussian"
+) -> float:
+    lower, upper = bounds
+    if lower <= x <= upper or margin == 0:
+        return float(lower <= x <= upper)
+    squared = float((lower - x if x < lower else x - upper) / margin) ** 2
+    return {"long_tail": 1 / (9 * squared + 1), "gaussian": 0.1**squared}[sigmoid]
+
+
+def vector_norm(vector: np.ndarray, ord: Literal[2] = 2) -> np.float64:
+    return np.float64(math.sqrt(np.dot(vector, vector)))
+
+
+def rotation_from_matrix(matrix: np.ndarray) -> SimpleNamespace:
+    """Stands in for scipy's `Rotation.from_matrix`, with its choice of sign and its x, y, z, w order."""
+    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = matrix.tolist()
+    trace = xx + yy + zz
+    pivots = [xx, yy, zz, trace]
+    quat = (
+        (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz),
+        (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx),
+        (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy),
+        (zy - yz, xz - zx, yx - xy, 1 + trace),
+    )[pivots.index(max(pivots))]
+    return SimpleNamespace(as_quat=lambda: np.array(quat) / math.hypot(*quat))
+
+
+def lean_copy(cls: type) -> Any:
+    """The class from a private copy of its module, with scalar helpers. The metaworld package stays as it is."""
+    namespace = {"__name__": cls.__module__}
+    exec(sys.modules[cls.__module__].__loader__.get_code(cls.__module__), namespace)  # type: ignore[union-attr]
+    namespace["tolerance"] = scalar_tolerance
+    namespace["reward_utils"] = SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance})
+    namespace["np"] = SimpleNamespace(**vars(np) | {"linalg": SimpleNamespace(norm=vector_norm)})
+    namespace["Rotation"] = SimpleNamespace(from_matrix=rotation_from_matrix)
+    return namespace[cls.__name__]
+
+
+class LeanEnv:
+    """Overrides mixed into each task's class."""
+
+    data: Any
+    fullpath: str
+
+    def _initialize_simulation(self) -> tuple[Any, Any]:
+        # What only a camera sees is 85% of a model's memory and loading time.
+        spec = mujoco.MjSpec.from_file(self.fullpath)
+        first_massive, last_massive = spec.compiler.inertiagrouprange
+        for geom in spec.geoms:
+            geom.material = ""
+            if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
+                geom.delete()
+        for material in spec.materials:
+            material.textures = [""] * len(material.textures)
+        used_meshes = {geom.meshname for geom in spec.geoms}
+        for asset in [*spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
+            asset.delete()
+        model = spec.compile()
+        model.vis.global_.bvactive = 0
+        return model, mujoco.MjData(model)
+
+    def touching_object(self, object_geom_id: int) -> bool:
+        force = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
+        contacts = self.data.live.contact
+        for (first, second), address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
+            if object_geom_id in (first, second) and (other := first + second - object_geom_id) in force:
+                force[other] += self.data.live.efc_force[address]
+        return min(force.values()) > 0
+
+
+@dataclass
+class Episode:
+    """All that differs between two episodes of one task, so that any number of them can share a simulator."""
+
+    attributes: dict[str, Any]  # the task object's own, which its reward code reads
+    physics: np.ndarray
+    body_pos: np.ndarray  # most tasks write their goal into the model
+    site_pos: np.ndarray
+    obs: np.ndarray
+
+
+class Task:
+    """One task's simulator. `reset(goal)` starts an episode, and `step(episode, action)` advances it."""
+
+    def __init__(self, name: str, show_goal: bool) -> None:
+        stock = env_dict.ALL_V3_ENVIRONMENTS[name]
+        inherited = stock._gripper_caging_reward is SawyerXYZEnv._gripper_caging_reward
+        overrides = {"_gripper_caging_reward": lean_copy(SawyerXYZEnv)._gripper_caging_reward} if inherited else {}
+        self.env = env = type(stock.__name__, (LeanEnv, lean_copy(stock)), overrides)()
+        env._set_task_called, env._partially_observable = True, not show_goal
+        del env.sawyer_observation_space  # cached with the goal hidden
+        self.low, self.high = env.sawyer_observation_space.low, env.sawyer_observation_space.high
+        self.model, self.data, self.mocap, self.ctrl = env.model, env.data, env.data.mocap_pos[0], env.data.ctrl
+        self.body_pos, self.site_pos = env.model.body_pos, env.model.site_pos
+        self.hand, self.left, self.right = (env.data.body(body).xpos for body in ("hand", "leftclaw", "rightclaw"))
+        # Reward code looks bodies up by name at every step, so it gets a stand-in for `data` that remembers them.
+        self.named_data = SimpleNamespace(
+            **{kind: functools.cache(getattr(env.data, kind)) for kind in ("body", "geom", "joint", "site")},
+            **{name: getattr(env.data, name) for name in ("qpos", "qvel", "site_xpos")},
+            live=env.data,
+        )
+        self.pristine = self._snapshot(np.zeros(OBS_DIM))
+        self.starts: dict[bytes, Episode] = {}  # a real reset takes as long as 50 steps
+
+    def _snapshot(self, obs: np.ndarray) -> Episode:
+        def detach(value: Any) -> Any:
+            # Views into MuJoCo's arrays stay views: some rewards rely on their "initial" values moving.
+            owner = value.base if isinstance(getattr(value, "base", None), np.ndarray) else value
+            return value.copy() if isinstance(value, np.ndarray) and owner.flags.owndata else value
+
+        physics = np.empty(mujoco.mj_stateSize(self.model, PHYSICS_STATE))
+        mujoco.mj_getState(self.model, self.data, physics, PHYSICS_STATE)
+        attributes = {name: detach(value) for name, value in vars(self.env).items()}
+        return Episode(attributes, physics, self.body_pos.copy(), self.site_pos.copy(), obs)
+
+    def _enter(self, episode: Episode) -> None:
+        self.env.__dict__ = episode.attributes
+        self.body_pos[:], self.site_pos[:] = episode.body_pos, episode.site_pos
+        mujoco.mj_setState(self.model, self.data, episode.physics, PHYSICS_STATE)
+
+    def _enter_pristine(self, **attributes: Any) -> None:
+        self._enter(replace(self.pristine, attributes=self.pristine.attributes | attributes))
+
+    def draw_goals(self, rng: np.random.RandomState) -> np.ndarray:
+        """The 50 goals that Meta-World would draw next from `rng`. The draws do not depend on settling the hand."""
+        self._enter_pristine(_freeze_rand_vec=False, seeded_rand_vec=True, _np_random=rng)
+        self.env._reset_hand, self.env.init_tcp = lambda: None, self.env.tcp_center
+        goals = []
+        for _ in range(GOALS_PER_TASK):
+            self.env.reset()
+            goals.append(self.env._last_rand_vec.copy())
+        return np.array(goals)  # (50, 3 or 6)
+
+    def reset(self, goal: np.ndarray) -> Episode:
+        if goal.tobytes() not in self.starts:
+            self._enter_pristine(_last_rand_vec=goal.copy())
+            self.starts[goal.tobytes()] = self._snapshot(self.env.reset()[0])
+        start = self.starts[goal.tobytes()]
+        return replace(start, attributes=start.attributes | {"data": self.named_data}, physics=start.physics.copy())
+
+    def step(self, episode: Episode, action: np.ndarray, repeat: int = 1) -> tuple[float, bool]:
+        """Holds `action` for `repeat` steps. Returns the summed reward, and whether any of them was a success."""
+        env, model, data = self.env, self.model, self.data
+        self._enter(episode)
+        mocap, move = self.mocap, np.minimum(np.maximum(action[:3], -1), 1) * env.action_scale
+        self.ctrl[0], self.ctrl[1] = action[3], -action[3]
+        total_reward, success = 0.0, False
+        for _ in range(repeat):
+            np.minimum(np.maximum(mocap + move, env.mocap_low), env.mocap_high, out=mocap)
+            mujoco.mj_step(model, data, env.frame_skip)
+            mujoco.mj_forward(model, data)
+            episode.obs = self._observe(episode.obs)
+            reward, info = env.evaluate_state(episode.obs, action)
+            total_reward, success = total_reward + float(reward), success or bool(info["success"])
+        mujoco.mj_getState(model, data, episode.physics, PHYSICS_STATE)
+        return total_reward, success
+
+    def _observe(self, previous: np.ndarray) -> np.ndarray:
+        positions, quats = self.env._get_pos_objects(), self.env._get_quat_objects()
+        obs = np.zeros(OBS_DIM)  # hand 3, gripper 1, two objects of 7, those 18 one step earlier, goal 3
+        obs[:3], obs[3] = self.hand, min(math.dist(self.left.tolist(), self.right.tolist()) / 0.1, 1.0)
+        obs[4:7], obs[7:11] = positions[:3], quats[:4]
+        if len(positions) > 3:
+            obs[11:14], obs[14:18] = positions[3:], quats[4:]
+        obs[18:36], obs[36:] = previous[:18], self.env._target_pos
+        return np.minimum(np.maximum(obs, self.low, out=obs), self.high, out=obs)  # a hidden goal's bounds are [0, 0]
+
+
+def make_tasks(names: Sequence[str], goal_seed: int, show_goal: bool, one_stream: bool) -> tuple[list[Task], list[np.ndarray]]:
+    """Simulators and goals. A suite draws all its goals from one random stream; MT1 and ML1 restart it per task."""
+    tasks, stream = [Task(name, show_goal) for name in names], np.random.RandomState(goal_seed)
+    return tasks, [task.draw_goals(stream if one_stream else np.random.RandomState(goal_seed)) for task in tasks]
+
+
+# --- end common block: simulator ---
+
+# --- begin common block: vector environment ---
+
+
+def usable_cores() -> int:
+    """The cores this process may use, after affinity, a Slurm allocation and a container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        cores = min(cores, int(quota) // int(period))
+    return max(1, min(cores, int(os.environ.get("SLURM_CPUS_PER_TASK", cores))))
+
+
+class VectorEnv:
+    """Rounds of episodes in lockstep, each row on any task and goal. Forked workers step while the caller learns.
+
+    The caller simulates too, in `step_wait`: each `reset` deals the rows out so that all processes should finish a
+    step together. Which process steps a row never changes the outcome.
+    """
+
+    def __init__(self, tasks: list[Task], goals: list[np.ndarray], capacity: int, num_workers: int) -> None:
+        self.tasks, self.goals, self.capacity, self.size = tasks, goals, capacity, 0
+        row = [(name, "i8") for name in ("task", "goal", "owner", "repeat")]
+        row += [("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("reward", "f8"), ("seconds", "f8"), ("success", "?")]
+        dtype = np.dtype(row, align=True)
+        self.rows = np.frombuffer(mmap.mmap(-1, capacity * dtype.itemsize), dtype)  # shared with the workers
+        self.episodes: dict[int, Episode] = {}  # this process's own, by row
+        self.step_seconds = np.full(len(tasks), 3e-4)  # the latest cost of each task, per environment step
+        self.steps_in_round = 0
+        self.pipes: list[Connection] = []
+        self.workers: list[BaseProcess] = []
+        context = multiprocessing.get_context("fork")  # shares the models, and workers never touch torch
+        for owner in range(1, num_workers + 1):
+            near_end, far_end = context.Pipe()
+            self.pipes.append(near_end)
+            self.workers.append(context.Process(target=self._serve, args=(owner, far_end), daemon=True))
+            self.workers[-1].start()
+            far_end.close()
+
+    def _serve(self, owner: int, pipe: Connection) -> None:
+        for number in STOP_SIGNALS:  # terminals and Slurm signal every process; the main one decides when to stop
+            signal.signal(number, signal.SIG_IGN)
+        for inherited in self.pipes:  # so that the main process's death reads as the end of the pipe
+            inherited.close()
+        with suppress(EOFError, OSError):
+            while command := pipe.recv_bytes():
+                try:
+                    self._execute(owner, command)
+                    pipe.send_bytes(b"")
+                except Exception:
+                    pipe.send_bytes(traceback.format_exc().encode())
+
+    def _execute(self, owner: int, command: bytes) -> None:
+        task, goal, repeat, action, obs, reward, success, seconds = (
+            self.rows[name] for name in ("task", "goal", "repeat", "action", "obs", "reward", "success", "seconds")
+        )
+        if command == b"reset":
+            own_rows = np.flatnonzero(self.rows["owner"] == owner).tolist()
+            self.episodes = {i: self.tasks[task[i]].reset(self.goals[task[i]][goal[i]]) for i in own_rows}
+        for i, episode in self.episodes.items():
+            if command == b"step":
+                started = time.perf_counter()
+                reward[i], success[i] = self.tasks[task[i]].step(episode, action[i], repeat[i])
+                seconds[i] += time.perf_counter() - started
+            obs[i] = episode.obs
+
+    def _send(self, command: bytes) -> None:
+        for pipe in self.pipes:
+            with suppress(OSError):  # `_wait` names a dead worker
+                pipe.send_bytes(command)
+
+    def _wait(self) -> np.ndarray:
+        for pipe, worker in zip(self.pipes, self.workers, strict=True):
+            try:
+                error = pipe.recv_bytes()
+            except (EOFError, OSError):
+                worker.join(1)
+                raise Fault(f"simulation worker {worker.pid} died with exit code {worker.exitcode}") from None
+            if error:
+                raise Fault(f"simulation worker {worker.pid} failed:\n{error.decode()}")
+        return self.rows["obs"][: self.size].copy()
+
+    def reset(self, task_ids: np.ndarray, goal_ids: np.ndarray, busy_seconds: float = 0.0) -> np.ndarray:
+        """Starts one episode per row. `busy_seconds` is the caller's own work per step of all rows, at a repeat of 1."""
+        if self.steps_in_round:
+            self.step_seconds[self.rows["task"][: self.size]] = self.rows["seconds"][: self.size] / self.steps_in_round
+        self.size, self.steps_in_round = len(task_ids), 0
+        self.rows["owner"], self.rows["seconds"] = -1, 0
+        self.rows["task"][: self.size], self.rows["goal"][: self.size] = task_ids, goal_ids
+        costs, loads = self.step_seconds[task_ids], np.array([busy_seconds] + [0.0] * len(self.workers))
+        for i in np.argsort(-costs):
+            self.rows["owner"][i] = owner = loads.argmin()
+            loads[owner] += costs[i]
+        self._send(b"reset")
+        self._execute(0, b"reset")
+        return self._wait()  # (rows, 39)
+
+    def step_async(self, actions: np.ndarray, repeat: int = 1) -> None:
+        """Starts holding each row's action for `repeat` steps."""
+        if not np.isfinite(actions).all():
+            raise Fault("the policy's actions are non-finite, so training has diverged; lower the learning rates")
+        rows = self.rows[: self.size]
+        rows["action"], rows["repeat"] = actions, repeat
+        self.steps_in_round += repeat
+        self._send(b"step")
+
+    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Observations (rows, 39), summed rewards (rows,) and successes (rows,). No row is ever reset unasked."""
+        self._execute(0, b"step")
+        return self._wait(), self.rows["reward"][: self.size].copy(), self.rows["success"][: self.size].copy()
+
+    def steps_per_core_second(self) -> float:
+        """The speed of simulation alone, in this round."""
+        return float(self.size * self.steps_in_round / self.rows["seconds"].sum())
+
+    def close(self) -> None:
+        for worker in self.workers:
+            worker.kill()
+            worker.join()
+
+
+# --- end common block: vector environment ---
+
+# --- begin common block: run folder ---
+
+RUN_FORMAT = 1
+
+
+class Stopped(Exception):
+    """A signal asked the run to save and exit."""
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        partial.unlink(missing_ok=True)
+        raise Fault(f"cannot write {path}: {error.strerror}") from None
+
+
+def serialise(content: Any) -> memoryview:
+    buffer = io.BytesIO()
+    torch.save(content, buffer)
+    return buffer.getbuffer()
+
+
+def load_tensors(path: Path) -> Any:
+    try:
+        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
+            if archive.testzip():
+                raise ValueError("wrong checksum")
+        content = torch.load(path, map_location="cpu", weights_only=True)
+        version = content["format"]
+    except Exception as error:
+        raise Refusal(f"{path} is missing or damaged ({error}); restore it, or train in a new --run-dir") from None
+    check_format(path, version)
+    return content
+
+
+def check_format(path: Path, version: int) -> None:
+    if version > RUN_FORMAT:
+        raise Refusal(f"{path} has format {version}, newer than this script's {RUN_FORMAT}; use the script that wrote it")
+
+
+def describe_run(train_tasks: list[str], test_tasks: list[str], goals: list[np.ndarray], device: torch.device) -> dict:
+    cpu = platform.processor() or platform.machine()
+    with suppress(OSError, IndexError):
+        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
+    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+    return {
+        "format": RUN_FORMAT,
+        "train_tasks": train_tasks,
+        "test_tasks": test_tasks,
+        "goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest(),
+        "versions": {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "metaworld", "mujoco")},
+        "hardware": {"cpu": cpu, "cores": usable_cores(), "gpu": gpu},
+    }
+
+
+class Run(ExitStack):
+    """A run's folder, logs and progress display. Inside `with`, a stop signal or a fault ends the run cleanly."""
+
+    def __init__(self, args: Args, description: dict[str, Any]) -> None:
+        super().__init__()
+        self.args, self.started, self.saved_at = args, time.monotonic(), time.monotonic()
+        self.path = Path(args.run_dir or f"runs/{args.benchmark}__{args.exp_name}__{args.seed}__{int(time.time())}")
+        self.path = self.path.expanduser()
+        about = description | {
+            "script": os.path.relpath(Path(__file__).resolve(), self.path.resolve()),
+            "id": uuid.uuid4().hex,
+        }
+        # Where the settings came from and went is left out, so that the file can start another run.
+        self.config = asdict(args) | {"config": None, "run_dir": None, "run": about}
+        self.env_steps, self.stop_signal, self.printed_at = 0, 0, 0.0
+        self.seconds = dict.fromkeys(("simulation", "learning", "evaluation", "checkpoints"), 0.0)
+        self.evals: list[dict[str, Any]] = []
+        self.last_row: dict[str, float] = {}
+        self.resumed: dict[str, Any] | None = None  # the script's state from the checkpoint
+        self.result: dict[str, Any] | None = None  # set once the run is complete
+        self.marked: dict[str, Any] | None = None
+        self.tracker: Any = None
+
+    def __enter__(self) -> Self:
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = self.enter_context((self.path / ".lock").open("w"))
+        except OSError as error:
+            raise Refusal(f"cannot write to {self.path} ({error.strerror}); choose another --run-dir") from None
+        try:
+            fcntl.lockf(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except (BlockingIOError, PermissionError):
+            raise Refusal(f"another process is using {self.path}; stop it, or choose another --run-dir") from None
+        if any((self.path / name).exists() for name in ("config.json", "checkpoint.pt", "result.json")):
+            self._reopen(read_json(self.path / "config.json"))
+        for number in STOP_SIGNALS:
+            previous = signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
+            self.callback(signal.signal, number, previous)
+        return self
+
+    def _reopen(self, old: dict[str, Any]) -> None:
+        if not isinstance(old.get("run"), dict) or not {"format", "goals_sha256", "id"} <= old["run"].keys():
+            raise Refusal(f"{self.path / 'config.json'} was not written by a run; choose another --run-dir")
+        check_format(self.path / "config.json", old["run"]["format"])
+        new = json.loads(json.dumps(self.config))
+        old = json.loads(json.dumps(asdict(Args()))) | old  # a setting added since then counts as its default
+        changed = {name for name in new.keys() - {"run"} if new[name] != old[name]}
+        refused = changed - FREE_SETTINGS | ({"total_timesteps"} if new["total_timesteps"] < old["total_timesteps"] else set())
+        if refused:
+            changes = ", ".join(f"--{name.replace('_', '-')} was {old[name]}, now {new[name]}" for name in sorted(refused))
+            raise Refusal(f"{self.path} holds a run with other settings ({changes}); restore them, or use a new --run-dir")
+        if old["run"]["goals_sha256"] != new["run"]["goals_sha256"]:
+            raise Refusal(f"the goals differ from those of {self.path}; install its versions: {old['run'].get('versions')}")
+        self.config["run"]["id"] = old["run"]["id"]
+        finished = (self.path / "result.json").exists()
+        if finished and not changed & {"total_timesteps", "final_eval_goals", "eval_episode_length"}:
+            self.result = read_json(self.path / "result.json")
+        elif finished or (self.path / "checkpoint.pt").exists():
+            saved = load_tensors(self.path / "checkpoint.pt")
+            self.env_steps, self.evals, self.last_row = saved["env_steps"], saved["evals"], saved["last_row"]
+            self.seconds, self.resumed = saved["seconds"], saved["state"]
+            self.started -= saved["wall_seconds"]
+
+    def start(self, total_steps: int) -> None:
+        """Begins to write. Call it once nothing is left to refuse."""
+        if self.args.track:
+            self._start_tracking()
+        (self.path / "result.json").unlink(missing_ok=True)
+        write_atomically(self.path / "config.json", (json.dumps(self.config, indent=2) + "\n").encode())
+        self._write_evals()
+        # Rows from the checkpoint's step on are hidden, then logged again: none is repeated or lost.
+        self.writer = self.enter_context(SummaryWriter(self.path, purge_step=self.env_steps))
+        for tag, value in self.last_row.items():
+            self.writer.add_scalar(tag, value, self.env_steps)
+        if not self.env_steps:
+            self.writer.add_text(
+                "hyperparameters", "\n".join(f"- {name}: {value}" for name, value in asdict(self.args).items()), 0
+            )
+        print(f"{f'Resuming at step {self.env_steps:,} in' if self.resumed else 'Writing to'} {self.path}", flush=True)
+        self.total_steps, self.began = total_steps, (time.monotonic(), self.env_steps)
+        self.bar = self.enter_context(
+            tqdm(total=total_steps, initial=self.env_steps, unit=" steps", unit_scale=True, smoothing=0, disable=None)
+        )
+
+    def _start_tracking(self) -> None:
+        try:
+            import wandb
+
+            self.tracker = wandb.init(
+                project=self.args.wandb_project_name,
+                entity=self.args.wandb_entity,
+                group=f"{self.args.benchmark}__{self.args.exp_name}",
+                name=self.path.name,
+                id=self.config["run"]["id"],
+                resume="allow",
+                config=self.config,
+                dir=self.path,
+            )
+        except Exception as error:
+            raise Refusal(f"--track failed ({error}); install wandb and log in, or set WANDB_MODE=offline") from None
+        self.tracker.define_metric("*", step_metric="global_step")
+        self.callback(self.tracker.finish)
+
+    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
+        with suppress(*[OSError] if error else []):  # on a full disk the logs fail to close too
+            super().__exit__(kind, error, trace)
+        if isinstance(error, Stopped | Fault):
+            command = sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.path)])
+            print(f"To resume from the last checkpoint:\n  {shlex.join(command)}", flush=True)
+
+    @contextmanager
+    def timing(self, part: str) -> Iterator[None]:
+        started = time.monotonic()
+        yield
+        self.seconds[part] += time.monotonic() - started
+
+    def poll(self, env_steps: int | None = None) -> None:
+        """Shows progress, and raises `Stopped` if a signal has come. Call it often."""
+        if self.stop_signal:
+            raise Stopped(self.stop_signal)
+        if env_steps is None:
+            return
+        now, latest = time.monotonic(), f"success {self.evals[-1]['success']:.1%}" if self.evals else "not yet evaluated"
+        self.bar.set_postfix_str(latest, refresh=False)
+        self.bar.update(env_steps - self.bar.n)
+        if self.bar.disable and now - self.printed_at > 10:
+            self.printed_at, speed = now, (env_steps - self.began[1]) / (now - self.began[0])
+            left = tqdm.format_interval((self.total_steps - env_steps) / speed)
+            print(f"step {env_steps:,} of {self.total_steps:,} | {speed:,.0f} steps/s | {left} left | {latest}", flush=True)
+
+    def log(self, row: dict[str, float]) -> None:
+        for tag, value in row.items():
+            self.writer.add_scalar(tag, value, self.env_steps)
+        if self.tracker:
+            self.tracker.log(row | {"global_step": self.env_steps})
+
+    def end_round(self, env_steps: int, row: dict[str, float]) -> None:
+        if broken := [tag for tag, value in row.items() if not math.isfinite(value)]:
+            raise Fault(f"non-finite {', '.join(broken)} at step {env_steps:,}; lower the learning rates")
+        self.env_steps = env_steps
+        speed = env_steps / (self.seconds["simulation"] + self.seconds["learning"])
+        self.last_row = row | {"charts/SPS": speed} | {f"time/{part}": seconds for part, seconds in self.seconds.items()}
+        self.log(self.last_row)
+
+    def evaluation_due(self) -> bool:
+        every = self.args.eval_every
+        return every > 0 and self.env_steps // every > (self.evals[-1]["env_steps"] if self.evals else 0) // every
+
+    def add_evaluation(self, scores: dict[str, Any]) -> None:
+        self.evals.append({"env_steps": self.env_steps, "wall_seconds": round(time.monotonic() - self.started, 1)} | scores)
+        self._write_evals()
+        self.log(
+            {"eval/success": scores["success"], "eval/episodic_return": scores["return"]}
+            | {f"eval_success/{task}": value for task, value in scores["by_task"].items()}
+            | {f"eval_return/{task}": value for task, value in scores["return_by_task"].items()}
+        )
+
+    def _write_evals(self) -> None:
+        write_atomically(self.path / "evals.jsonl", "".join(json.dumps(line) + "\n" for line in self.evals).encode())
+
+    def mark(self, state: dict[str, Any], policy: dict[str, Any]) -> None:
+        """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
+        progress = {"env_steps": self.env_steps, "evals": self.evals, "last_row": self.last_row, "seconds": self.seconds}
+        self.marked = copy.deepcopy(progress | {"state": state, "policy": policy})
+
+    def checkpoint_due(self) -> bool:
+        return time.monotonic() - self.saved_at >= self.args.checkpoint_seconds
+
+    def save(self) -> None:
+        """Writes the marked state."""
+        assert self.marked is not None
+        self.writer.flush()
+        header = {"format": RUN_FORMAT, "wall_seconds": time.monotonic() - self.started}
+        write_atomically(self.path / "checkpoint.pt", serialise(self.marked | header))
+        write_atomically(self.path / "policy.pt", serialise(self.marked["policy"] | {"format": RUN_FORMAT}))
+        self.saved_at = time.monotonic()
+
+    def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
+        self.add_evaluation(scores)
+        self.writer.flush()
+        self.result = self.evals[-1] | {"seconds": {part: round(value, 1) for part, value in self.seconds.items()}}
+        write_atomically(self.path / "result.json", (json.dumps(self.result, indent=2) + "\n").encode())
+        return self.result
+
+    def summary(self) -> str:
+        assert self.result is not None
+        result = self.result
+        rows = [(task, success, result["return_by_task"][task]) for task, success in result["by_task"].items()]
+        lines = [f"\n{'task':<30}{'success':>8}{'return':>8}"]
+        lines += [
+            f"{task:<30}{success:>8.1%}{value:>8.0f}"
+            for task, success, value in [*rows, ("mean", result["success"], result["return"])]
+        ]
+        split = ", ".join(f"{part} {seconds:.0f} s" for part, seconds in result["seconds"].items())
+        lines += [f"\n{result['env_steps']:,} steps in {tqdm.format_interval(result['wall_seconds'])} ({split})"]
+        return "\n".join([*lines, f"Run folder: {self.path}"])
+
+
+def main() -> None:
+    try:
+        train(parse_args())
+    except (Refusal, Fault, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, Refusal) else 1)
+    except Stopped as stop:
+        sys.exit(128 + stop.args[0])
+
+
+# --- end common block: run folder ---
+
+# --- begin common block: episode store ---
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return memory
+
+
+class EpisodeStore:
+    """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
+
+    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
+        self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
+        if self.nbytes > total_memory(device):
+            needed, present = self.nbytes / 1e9, total_memory(device) / 1e9
+            raise Refusal(f"replay needs {needed:,.1f} GB, but memory on {device} is {present:.1f} GB; lower --buffer-size")
+        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
+        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
+
+    def slots(self, first: int, end: int) -> Tensor:
+        return torch.arange(first, end) % self.capacity
+
+    def add(self, episodes: dict[str, Tensor]) -> None:
+        end = self.count + len(next(iter(episodes.values())))
+        for name, array in self.arrays.items():
+            array[self.slots(self.count, end)] = episodes[name].to(array)
+        self.count = end
+
+    def save(self, run: Run) -> None:
+        """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
+        assert run.marked is not None
+        folder, oldest = run.path / "replay", self.count - self.capacity
+        folder.mkdir(exist_ok=True)
+        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
+        if first < self.count:
+            episodes = {name: array[self.slots(first, self.count)].cpu() for name, array in self.arrays.items()}
+            write_atomically(folder / f"{first}-{self.count}.pt", serialise({"format": RUN_FORMAT, "episodes": episodes}))
+            self.chunks = [(start, end) for start, end in self.chunks if end > oldest] + [(first, self.count)]
+        run.marked["state"]["replay_chunks"] = self.chunks
+        run.save()
+        for path in set(folder.glob("*-*.pt*")) - {folder / f"{start}-{end}.pt" for start, end in self.chunks}:
+            path.unlink()
+
+    def load(self, run: Run) -> None:
+        assert run.resumed is not None
+        self.chunks = run.resumed["replay_chunks"]
+        for start, end in self.chunks:
+            self.count = start
+            self.add(load_tensors(run.path / "replay" / f"{start}-{end}.pt")["episodes"])
+
+
+# --- end common block: episode store ---
+
+# --- begin common block: accelerator ---
+
+
+def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> Callable[..., Any]:
+    """`loss` under --amp and --compile."""
+    if args.compile and not shutil.which(os.environ.get("CXX", "c++")):
+        raise Refusal("--compile needs a C++ compiler; install g++, or leave the flag out")
+    if args.amp:  # a CUDA graph cannot hold autocast's cache
+        loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
+    return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+
+
+class CudaGraphed:
+    """Runs `update` a few times, then records its kernels and replays them. Its inputs must change only in place."""
+
+    def __init__(self, update: Callable[[], None]) -> None:
+        self.update, self.calls, self.graph, self.stream = update, 0, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+
+    def __call__(self) -> None:
+        self.calls += 1
+        if self.calls <= 3:  # compiles, and allocates the optimisers' state
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.update()
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return
+        if self.calls == 4:
+            with torch.cuda.graph(self.graph, stream=self.stream):
+                self.update()
+        self.graph.replay()
+
+
+def random_state(rng: np.random.Generator, device: torch.device) -> dict[str, Any]:
+    cuda = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+    return {"numpy": rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
+
+
+def set_random_state(state: dict[str, Any], rng: np.random.Generator, device: torch.device) -> None:
+    rng.bit_generator.state = state["numpy"]
+    torch.set_rng_state(state["torch"])
+    if device.type == "cuda" and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], device)
+
+
+# --- end common block: accelerator ---
+
+# --- begin common block: features ---
+
+
+def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
+    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+    if kind == "raw":
+        return obs
+    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
+    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
+    features = [
+        *(8 * (position - table_centre) for position in (hand, item, goal)),
+        2 * gripper - 1,
+        item_quat,
+        15 * (item - hand),
+        10 * (goal - item),
+        np.tanh(50 * (item - hand)),  # close-ups of the last two
+        np.tanh(30 * (goal - item)),
+        8 * (second_item - item) * second_item.any(1, keepdims=True),
+        100 * (hand - obs[:, 18:21]),  # movement since the last step
+        20 * (gripper - obs[:, 21:22]),
+        (100 * (item - obs[:, 22:25])).clip(-5, 5),
+    ]
+    return np.concatenate(features, axis=1).clip(-10, 10)
+
+
+def count_features(kind: str) -> int:
+    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
+
+
+# --- end common block: features ---
+
+# --- begin common block: multi-task evaluation ---
+
+SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50": list(env_dict.MT50_V3)}
+EVAL_ROWS = 100
+
+
+class Agent:
+    """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
+
+    def __init__(self, policy: nn.Module, num_tasks: int, features: str, action_repeat: int) -> None:
+        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
+        self.policy = copy.deepcopy(policy).to("cpu", torch.float64).requires_grad_(False)
+        self.num_tasks, self.features, self.action_repeat = num_tasks, features, action_repeat
+        self._clear(0)
+
+    def _clear(self, rows: int) -> None:
+        self.actions, self.steps = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows, int)
+
+    def reset(self, env_mask: np.ndarray) -> None:
+        if len(env_mask) != len(self.steps):
+            self._clear(len(env_mask))
+        self.steps[np.asarray(env_mask, bool)] = 0
+
+    def eval_action(self, observations: np.ndarray) -> np.ndarray:
+        """(batch, 39 + tasks) to (batch, 4)."""
+        obs = np.asarray(observations, np.float64)
+        if obs.ndim != 2 or obs.shape[1] != OBS_DIM + self.num_tasks:
+            raise ValueError(f"expected rows of {OBS_DIM} numbers and a one-hot of {self.num_tasks}, got shape {obs.shape}")
+        if len(obs) != len(self.steps):
+            self._clear(len(obs))
+        if (due := self.steps % self.action_repeat == 0).any():
+            features = torch.from_numpy(extract_features(obs[due, :OBS_DIM], self.features))
+            self.actions[due] = self.policy(features, torch.from_numpy(obs[due, OBS_DIM:].argmax(1))).numpy()
+        self.steps += 1
+        return self.actions.copy()
+
+
+def evaluate(
+    agent: Any, envs: VectorEnv, names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
+) -> dict[str, Any]:
+    """One whole episode on each of the first `num_goals` goals of every task. Success at any step counts."""
+    pairs = np.arange(len(names) * num_goals)
+    solved, returns = np.zeros(len(pairs), bool), np.zeros(len(pairs))
+    for batch in np.array_split(pairs, math.ceil(len(pairs) / envs.capacity)):
+        task_ids, goal_ids = np.divmod(batch, num_goals)
+        obs, one_hots = envs.reset(task_ids, goal_ids), np.eye(len(names))[task_ids]
+        agent.reset(np.ones(len(batch), bool))
+        for _ in range(horizon):
+            poll()
+            envs.step_async(agent.eval_action(np.hstack([obs, one_hots])))
+            obs, rewards, successes = envs.step_wait()
+            solved[batch] |= successes
+            returns[batch] += rewards
+    return {
+        "success": float(solved.mean()),
+        "return": round(float(returns.mean()), 2),
+        "by_task": dict(zip(names, solved.reshape(len(names), -1).mean(1).tolist(), strict=True)),
+        "return_by_task": dict(zip(names, returns.reshape(len(names), -1).mean(1).round(2).tolist(), strict=True)),
+        "protocol": f"multi-task/{num_goals}-goals/{horizon}-steps",
+    }
+
+
+# --- end common block: multi-task evaluation ---
+
+# Networks
+
+NUM_ATOMS, LOWEST_ATOM, HIGHEST_ATOM = 51, -1.0, 10.0
+BEST_RETURN = 9.0  # what rewards are scaled to; the atoms leave room on both sides for the entropy term
+
+
+def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
+        layers += [nn.Linear(fan_in, width), *[nn.LayerNorm(width)] * (args.network == "layernorm"), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def initialise(network: nn.Module, weight_init: Callable[[Tensor], Tensor]) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            weight_init(layer.weight)
+            nn.init.zeros_(layer.bias)
+
+
+def task_codes(num_tasks: int, args: Args) -> Tensor:
+    """One-hots, doubled beside the relative features so that those do not drown them."""
+    return torch.eye(num_tasks) * (2 if args.features == "relative" else 1)
+
+
+class Actor(nn.Module):
+    """A Gaussian squashed by tanh. Calling it gives the deterministic action."""
+
+    codes: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
+        self.net = mlp(count_features(args.features) + num_tasks, args.actor_width, 2 * ACTION_DIM, args)
+        self.clip_log_std = args.network == "garage"
+        if args.network == "garage":
+            initialise(self.net, nn.init.xavier_uniform_)
+        else:  # start with a mean near 0 and a std near 1
+            initialise(self.net[-1], lambda weight: weight.data.mul_(0.1))
+
+    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
+        return self.net(torch.cat([obs, self.codes[task]], 1))[:, :ACTION_DIM].tanh()
+
+    def sample(self, obs: Tensor, task: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Actions (batch, 4) and their log-probabilities (batch,), from standard normal `noise`."""
+        mean, log_std = self.net(torch.cat([obs, self.codes[task]], 1)).float().chunk(2, 1)
+        log_std = log_std.clamp(-20, 2) if self.clip_log_std else 3.5 * (log_std + 0.5).tanh() - 1.5  # in (-5, 2)
+        noise = torch.randn_like(mean) if noise is None else noise
+        unsquashed = mean + log_std.exp() * noise
+        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
+        log_prob = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope
+        return unsquashed.tanh(), log_prob.sum(1)
+
+
+class Critics(nn.Module):
+    """Each critic gives logits over the atoms of the return, or one value."""
+
+    codes: Tensor
+    atoms: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
+        self.register_buffer("atoms", torch.linspace(LOWEST_ATOM, HIGHEST_ATOM, NUM_ATOMS), persistent=False)
+        self.categorical = args.critic == "categorical"
+        inputs, outputs = count_features(args.features) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
+        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
+        if args.network == "garage":
+            initialise(self.nets, nn.init.xavier_normal_)
+
+    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+        inputs = torch.cat([obs, self.codes[task], action], 1)
+        return torch.stack([net(inputs) for net in self.nets]).float()  # (critics, batch, atoms or 1)
+
+    def value(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+        outputs = self(obs, task, action)
+        return (outputs.softmax(2) * self.atoms).sum(2).mean(0) if self.categorical else outputs.amin((0, 2))  # (batch,)
+
+
+# Replay
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch, features)
+    task: Tensor  # (batch,)
+    action: Tensor  # (batch, 4)
+    reward: Tensor  # (batch,) scaled, and summed with discounts up to next_obs
+    discount: Tensor  # (batch,) never 0, because an episode's end is only a time limit
+    next_obs: Tensor  # (batch, features)
+
+
+def spread(shares: np.ndarray, count: int, offset: float) -> np.ndarray:
+    """`count` task indices in proportion to `shares`. The `offset`, in [0, 1), decides who gets the remainders."""
+    return np.searchsorted(np.cumsum(shares)[:-1] / shares.sum(), (np.arange(count) + offset) / count, side="right")
+
+
+class Replay(EpisodeStore):
+    """Episodes with their raw rewards. Scaling happens in `sample`, so old and new episodes always agree."""
+
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
+        self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
+        self.discount = args.gamma**args.action_repeat
+        shapes = {
+            "obs": (self.length + 1, count_features(args.features)),
+            "action": (self.length, ACTION_DIM),
+            "reward": (self.length,),  # the mean over the steps for which the action was held
+            "task": (),
+        }
+        super().__init__(args.buffer_size // args.episode_length, shapes, device)
+        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}
+        self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
+        self.lookahead = torch.arange(args.n_step, device=device)
+        # `plan` fills these in place: slots sorted by task, and for each row of a batch its task's part of that list.
+        self.slots_by_task = torch.zeros(self.capacity, dtype=torch.long, device=device)
+        self.row_task, self.row_first, self.row_count = torch.zeros(3, args.batch_size, dtype=torch.long, device=device)
+        self.row_scale = torch.zeros(args.batch_size, device=device)
+
+    def compress(self, reward: Tensor) -> Tensor:
+        return reward.sign() * reward.abs() ** self.args.reward_power
+
+    def track_rewards(self, task_ids: Tensor, rewards: Tensor) -> None:
+        """Updates the statistics that scale rewards, from new episodes: (episodes,) and (episodes, length)."""
+        rewards = self.compress(rewards)
+        if self.args.reward_scaling == "return":
+            returns = [rewards[:, -5:].mean(1) / (1 - self.discount)]  # as if the episode went on as it ended
+            for reward in rewards.T.flip(0):
+                returns.append(reward + self.discount * returns[-1])
+            self.stats["best_return"].scatter_reduce_(0, task_ids, torch.stack(returns).amax(0), "amax")
+            return
+        for task, episode in zip(task_ids.tolist(), rewards.tolist(), strict=True):
+            mean, variance = self.stats["mean"][task].item(), self.stats["variance"][task].item()
+            for reward in episode:
+                mean += 0.001 * (reward - mean)
+                variance += 0.001 * ((reward - mean) ** 2 - variance)
+            self.stats["mean"][task], self.stats["variance"][task] = mean, variance
+
+    def reward_scales(self) -> Tensor:
+        if self.args.reward_scaling == "return":
+            return BEST_RETURN / self.stats["best_return"]
+        return 1 / self.stats["variance"].sqrt().clamp(min=0.01)  # the floor bounds a constant reward
+
+    def plan(self, shares: np.ndarray, offset: float) -> None:
+        """Fixes how many rows of each batch every task gets, until the replay next changes."""
+        stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
+        counts = stored.bincount(minlength=len(shares))
+        tasks = torch.from_numpy(spread(shares * (counts > 0).numpy(), self.args.batch_size, offset))
+        self.slots_by_task[: len(stored)] = stored.argsort(stable=True)
+        self.row_task[:], self.row_scale[:] = tasks, self.reward_scales()[tasks]
+        self.row_first[:], self.row_count[:] = (counts.cumsum(0) - counts)[tasks], counts[tasks]
+
+    def sample(self) -> Batch:
+        slot = self.slots_by_task[self.row_first + torch.randint_like(self.row_count, 2**40) % self.row_count]
+        start = torch.randint_like(slot, self.length)
+        end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
+        window = start[:, None] + self.lookahead  # (batch, n_step)
+        rewards = self.compress(self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)])
+        reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(1) * self.row_scale
+        obs, action = self.arrays["obs"], self.arrays["action"]
+        return Batch(
+            obs[slot, start], self.row_task, action[slot, start], reward, self.discount ** (end - start), obs[slot, end]
+        )
+
+
+# Losses. Each returns what to minimise, and a mean to log.
+
+
+def project(returns: Tensor, probs: Tensor) -> Tensor:
+    """Splits the probability of each return between the two atoms around it. All shapes are (batch, atoms)."""
+    position = ((returns - LOWEST_ATOM) * ((NUM_ATOMS - 1) / (HIGHEST_ATOM - LOWEST_ATOM))).clamp(0, NUM_ATOMS - 1)
+    below = position.long().clamp(0, NUM_ATOMS - 2)
+    above_probs = probs * (position - below)
+    return torch.zeros_like(probs).scatter_add(1, below, probs - above_probs).scatter_add(1, below + 1, above_probs)
+
+
+def categorical_critic_loss(
+    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Cross-entropy to the soft return distribution, averaged over the target critics."""
+    with torch.no_grad():
+        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
+        next_probs = targets(batch.next_obs, batch.task, next_action).softmax(2).mean(0)  # (batch, atoms)
+        soft_reward = batch.reward - batch.discount * log_alpha[batch.task].exp() * next_log_prob
+        target = project(soft_reward[:, None] + batch.discount[:, None] * critics.atoms, next_probs)
+    log_probs = critics(batch.obs, batch.task, batch.action).log_softmax(2)  # (critics, batch, atoms)
+    return -(target * log_probs).sum((0, 2)).mean(), (target * critics.atoms).sum(1).mean()
+
+
+def scalar_critic_loss(
+    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Squared error to the soft value under the lowest target critic."""
+    with torch.no_grad():
+        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
+        next_value = targets.value(batch.next_obs, batch.task, next_action) - log_alpha[batch.task].exp() * next_log_prob
+        target = batch.reward + batch.discount * next_value  # (batch,)
+    values = critics(batch.obs, batch.task, batch.action).squeeze(2)  # (critics, batch)
+    return (values - target).square().sum(0).mean(), target.mean()
+
+
+def actor_loss(
+    actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, target_entropy: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The actor's loss, the temperatures' loss, and the policy's entropy."""
+    action, log_prob = actor.sample(batch.obs, batch.task)
+    row_log_alpha = log_alpha[batch.task]  # (batch,)
+    policy_loss = (row_log_alpha.detach().exp() * log_prob - critics.value(batch.obs, batch.task, action)).mean()
+    alpha_loss = -(row_log_alpha * (log_prob.detach() + target_entropy)).mean()
+    return policy_loss, alpha_loss, -log_prob.detach().mean()
+
+
+class Learner(nn.Module):
+    """The networks, their optimisers, and the update."""
+
+    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.replay, self.updates = args, replay, 0
+        self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
+        self.to(device)
+        self.actor_weights = [*self.actor.parameters()] + [self.log_alpha] * args.autotune
+        self.critic_weights, self.target_weights = [*self.critics.parameters()], [*self.targets.parameters()]
+        graphed = args.compile and device.type == "cuda"
+
+        def adamw(groups: list[dict[str, Any]]) -> torch.optim.AdamW:  # a CUDA graph sees only changes within a tensor
+            rate = torch.zeros((), device=device)
+            return torch.optim.AdamW(groups, rate, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+
+        self.critic_optimizer = adamw([{"params": self.critic_weights}])
+        self.actor_optimizer = adamw([{"params": self.actor.parameters()}, {"params": self.log_alpha, "weight_decay": 0}])
+        self.optimizers = self.critic_optimizer, self.actor_optimizer
+        self.anneal(0)
+        self.critic_loss = accelerated(
+            categorical_critic_loss if self.critics.categorical else scalar_critic_loss, args, device
+        )
+        self.actor_loss = accelerated(actor_loss, args, device)
+        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
+        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
+
+    def anneal(self, env_steps: int) -> None:
+        progress = min(env_steps / self.args.anneal_steps, 1) if self.args.anneal_steps else 0
+        for optimizer, rate in zip(self.optimizers, (self.args.q_lr, self.args.policy_lr), strict=True):
+            for group in optimizer.param_groups:
+                group["lr"].fill_(rate * (1 - 0.9 * progress))
+
+    def update(self) -> None:
+        self.updates += 1
+        self.steps[self.updates % self.args.policy_frequency == 0]()
+
+    def _update(self, train_actor: bool) -> None:
+        batch = self.replay.sample()
+        critic_loss, target_value = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
+        self.critic_optimizer.zero_grad()
+        critic_loss.backward()
+        self.critic_optimizer.step()
+        self.latest[:2] = torch.stack([critic_loss / self.args.num_critics, target_value]).detach()
+        if train_actor:
+            policy_loss, alpha_loss, entropy = self.actor_loss(
+                self.actor, self.critics, self.log_alpha, batch, self.args.target_entropy
+            )
+            self.actor_optimizer.zero_grad()
+            (policy_loss + alpha_loss).backward(inputs=self.actor_weights)  # skips the critics' weight gradients
+            self.actor_optimizer.step()
+            self.latest[2:] = torch.stack([policy_loss, alpha_loss, entropy]).detach()
+            with torch.no_grad():
+                torch._foreach_lerp_(self.target_weights, self.critic_weights, self.args.tau)
+
+    def metrics(self) -> dict[str, float]:
+        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/alpha_loss", "losses/entropy")
+        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": self.log_alpha.exp().mean().item()}
+
+    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
+        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        return {"updates": self.updates, "latest": self.latest, "moments": moments}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.updates, self.latest[:] = state["updates"], state["latest"]
+        for optimizer, moments in zip(self.optimizers, state["moments"], strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+
+# Curriculum
+
+
+class Curriculum:
+    """Spends episodes on the tasks that still fail, and lets those borrow behaviour from the others.
+
+    A policy that has never lifted an object cannot learn that lifting pays. Run under the one-hot of a task that has,
+    it often lifts this object too, and the episode joins the replay under its true task.
+    """
+
+    def __init__(self, num_tasks: int, args: Args, rng: np.random.Generator) -> None:
+        self.args, self.rng = args, rng
+        self.success = np.zeros(num_tasks)  # a moving average over the episodes that borrowed nothing
+        self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent reward when borrowing
+        self.steps = np.zeros(num_tasks, int)
+
+    def shares(self) -> np.ndarray:
+        return 1 + self.args.focus * (1 - self.success)
+
+    def choose_lenders(self, task_ids: np.ndarray) -> np.ndarray:
+        """For each episode, the task whose behaviour opens it: its own, the best lender so far, or a new try."""
+        lenders = task_ids.copy()
+        for row, task in enumerate(task_ids):
+            if self.rng.random() < self.args.borrow * (1 - self.success[task]) ** 2 and len(self.success) > 1:
+                odds = (self.success + 0.02) * (np.arange(len(self.success)) != task)
+                exploit = self.rng.random() < 0.5 and self.lender_reward[task].any()
+                lenders[row] = (
+                    self.lender_reward[task].argmax() if exploit else self.rng.choice(len(odds), p=odds / odds.sum())
+                )
+        return lenders
+
+    def record(self, task_ids: np.ndarray, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
+        for task, lender, success, episode_return in zip(task_ids, lenders, solved, returns, strict=True):
+            self.steps[task] += self.args.episode_length
+            if lender == task:
+                self.success[task] += 0.1 * (success - self.success[task])
+            else:
+                self.lender_reward[task, lender] = (episode_return + (self.lender_reward[task, lender] or episode_return)) / 2
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Views of the state, to save from and to load into."""
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "lender_reward", "steps")}
+
+
+# Training
+
+
+def play_round(
+    args: Args, run: Run, envs: VectorEnv, learner: Learner, obs: np.ndarray, acting_tasks: Tensor, learning: bool
+) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
+    """Plays the episodes that begin at `obs`, learning meanwhile. Also returns their successes and their returns."""
+    device, env_steps = acting_tasks.device, run.env_steps
+    observations, actions, rewards = [], [], []
+    solved, returns, noise = np.zeros(len(obs), bool), np.zeros(len(obs)), torch.randn(len(obs), ACTION_DIM, device=device)
+    for step, tasks in zip(range(0, args.episode_length, args.action_repeat), acting_tasks, strict=True):
+        repeat = min(args.action_repeat, args.episode_length - step)
+        with run.timing("simulation"), torch.no_grad():
+            observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
+            noise = args.noise_correlation * noise + math.sqrt(1 - args.noise_correlation**2) * torch.randn_like(noise)
+            actions.append(learner.actor.sample(observations[-1].to(device), tasks, noise)[0].cpu())
+            envs.step_async(actions[-1].numpy(), repeat)
+        env_steps, earlier_steps = env_steps + len(obs) * repeat, env_steps
+        with run.timing("learning"):  # while the workers simulate
+            for _ in range(learning * int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)):
+                learner.update()
+                run.poll()
+        with run.timing("simulation"):
+            obs, reward, success = envs.step_wait()
+        rewards.append(torch.from_numpy(reward / repeat).float())
+        solved, returns = solved | success, returns + reward
+        run.poll(env_steps)
+    observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
+    episodes = {"obs": torch.stack(observations, 1), "action": torch.stack(actions, 1), "reward": torch.stack(rewards, 1)}
+    return episodes, solved, returns
+
+
+def task_metrics(names: list[str], task_ids: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> dict[str, float]:
+    row = {"charts/success": solved.mean(), "charts/episodic_return": returns.mean()}
+    for task in np.unique(task_ids):
+        row[f"success/{names[task]}"] = solved[task_ids == task].mean()
+        row[f"return/{names[task]}"] = returns[task_ids == task].mean()
+    return {tag: float(value) for tag, value in row.items()}
+
+
+def check_settings(args: Args, num_tasks: int) -> None:
+    round_steps = num_tasks * args.envs_per_task * args.episode_length
+    if args.buffer_size < round_steps:
+        raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {round_steps} or more")
+    if args.batch_size < num_tasks:
+        raise Refusal(f"--batch-size must have a row for each task: raise it to {num_tasks} or more")
+    if args.critic == "categorical" and args.reward_scaling != "return":
+        raise Refusal(
+            "only --reward-scaling return keeps returns within a categorical critic's atoms; use it, or --critic scalar"
+        )
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Trains or resumes one run, and returns the content of its result.json."""
+    args, names = resolve_tasks(Args(**checked_settings(asdict(args))), SUITES)
+    check_settings(args, len(names))
+    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
+    round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)
+    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
+
+    torch.manual_seed(args.seed)
+    rng = np.random.default_rng(args.seed)
+    replay, curriculum = Replay(len(names), args, device), Curriculum(len(names), args, rng)
+    learner, statistics = Learner(len(names), args, replay, device), replay.stats | curriculum.arrays()
+    tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
+    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
+
+    with closing(envs), Run(args, describe_run(names, [], goals, device)) as run:
+
+        def score(num_goals: int) -> dict[str, Any]:
+            with run.timing("evaluation"):
+                agent = Agent(learner.actor, len(names), args.features, args.action_repeat)
+                return evaluate(agent, envs, names, num_goals, args.eval_episode_length, run.poll)
+
+        def mark() -> None:
+            state = {"learner": learner.state_dict(), "statistics": statistics, "random": random_state(rng, device)}
+            run.mark(state, policy={"actor": learner.actor.state_dict()})
+
+        if run.result:
+            print(f"This run is finished; a larger --total-timesteps extends it.\n{run.summary()}")
+            return run.result
+        if run.resumed:
+            replay.load(run)
+            learner.load_state_dict(run.resumed["learner"])
+            set_random_state(run.resumed["random"], rng, device)
+            for name, values in statistics.items():
+                values.copy_(run.resumed["statistics"][name])
+        parameters = sum(weight.numel() for weight in learner.actor_weights + learner.critic_weights)
+        print(f"MT-SAC, {args.preset} preset, on {args.benchmark}: {', '.join(names)}")
+        print(f"{parameters:,} parameters on {device} | replay up to {replay.nbytes / 1e6:,.0f} MB", end=" | ")
+        print(f"{args.steps_per_update:g} steps per update | {num_envs} environments | {num_workers} workers")
+        run.start(total_steps)
+
+        try:
+            mark()
+            learning_seconds = 0.0
+            while run.env_steps < total_steps:
+                if run.evaluation_due():
+                    run.add_evaluation(score(args.eval_goals))
+
+                # Plan the round. Lenders act for the first 20 to 80% of an episode.
+                task_ids = spread(curriculum.shares(), num_envs, rng.random())
+                lenders, handovers = curriculum.choose_lenders(task_ids), rng.uniform(0.2, 0.8, num_envs) * replay.length
+                acting_tasks = torch.from_numpy(np.where(np.arange(replay.length)[:, None] < handovers, lenders, task_ids))
+                if learning := run.env_steps >= max(args.learning_starts, 1):
+                    replay.plan(curriculum.shares(), rng.random())
+                    learner.anneal(run.env_steps)
+
+                before = run.seconds["learning"]
+                with run.timing("simulation"):
+                    goal_ids = rng.integers(GOALS_PER_TASK, size=num_envs)
+                    obs = envs.reset(task_ids, goal_ids, busy_seconds=learning_seconds / args.episode_length)
+                episodes, solved, returns = play_round(args, run, envs, learner, obs, acting_tasks.to(device), learning)
+                learning_seconds = run.seconds["learning"] - before
+
+                replay.add(episodes | {"task": torch.from_numpy(task_ids)})
+                replay.track_rewards(torch.from_numpy(task_ids), episodes["reward"])
+                curriculum.record(task_ids, lenders, solved, returns)
+                row = task_metrics(names, task_ids, solved, returns) | (learner.metrics() if learning else {})
+                row |= {f"steps/{name}": int(steps) for name, steps in zip(names, curriculum.steps, strict=True)}
+                run.end_round(run.env_steps + round_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
+                with run.timing("checkpoints"):
+                    mark()
+                    if run.checkpoint_due() or run.env_steps == total_steps:
+                        replay.save(run)
+            result = run.finish(score(args.final_eval_goals))
+        except Stopped:
+            replay.save(run)
+            raise
+    print(run.summary())
+    return result
+
+
+def load_agent(run_dir: str | Path) -> Agent:
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
+    config = read_json(Path(run_dir) / "config.json")
+    args, num_tasks = (
+        Args(**checked_settings({name: config[name] for name in config.keys() - {"run"}})),
+        len(config["run"]["train_tasks"]),
+    )
+    weights = load_tensors(Path(run_dir) / "policy.pt")["actor"]
+    with torch.random.fork_rng(devices=[]):
+        actor = Actor(num_tasks, args)
+    actor.load_state_dict(weights)
+    return Agent(actor, num_tasks, args.features, args.action_repeat)
+
+
+if __name__ == "__main__":
+    main()
