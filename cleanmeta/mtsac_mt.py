@@ -408,7 +408,7 @@ def rotation_from_matrix(matrix: np.ndarray) -> SimpleNamespace:
 
 def lean_copy(cls: type) -> Any:
     """The class from a private copy of its module, with scalar helpers. The metaworld package stays as it is."""
-    namespace = {"__name__": cls.__module__}
+    namespace: dict[str, Any] = {"__name__": cls.__module__}
     exec(sys.modules[cls.__module__].__loader__.get_code(cls.__module__), namespace)  # type: ignore[union-attr]
     namespace["tolerance"] = scalar_tolerance
     namespace["reward_utils"] = SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance})
@@ -751,7 +751,7 @@ class Run(ExitStack):
             "id": uuid.uuid4().hex,
         }
         # Where the settings came from and went is left out, so that the file can start another run.
-        self.config = asdict(args) | {"config": None, "run_dir": None, "run": about}
+        self.config: dict[str, Any] = asdict(args) | {"config": None, "run_dir": None, "run": about}
         self.env_steps, self.stop_signal, self.printed_at = 0, 0, 0.0
         self.seconds = dict.fromkeys(("simulation", "learning", "evaluation", "checkpoints"), 0.0)
         self.evals: list[dict[str, Any]] = []
@@ -1368,7 +1368,8 @@ class Learner(nn.Module):
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.to(device)
         self.actor_weights = [*self.actor.parameters()] + [self.log_alpha] * args.autotune
-        self.critic_weights, self.target_weights = [*self.critics.parameters()], [*self.targets.parameters()]
+        self.critic_weights: list[Tensor] = [*self.critics.parameters()]
+        self.target_weights: list[Tensor] = [*self.targets.parameters()]
         graphed = args.compile and device.type == "cuda"
 
         def adamw(groups: list[dict[str, Any]]) -> torch.optim.AdamW:  # a CUDA graph sees only changes within a tensor

@@ -1,0 +1,38 @@
+# Every target sets up .venv first. Pass flags with ARGS: make train ARGS="--benchmark mt50"
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.installed
+
+.PHONY: install train test test-slurm lint sync results speed
+
+$(READY): requirements.txt
+	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet -r requirements.txt
+	touch $@
+
+install: $(READY)
+
+train: $(READY)
+	$(BIN)/python cleanmeta/mtsac_mt.py $(ARGS)
+
+test: $(READY)
+	$(BIN)/python -m pytest $(ARGS)
+
+test-slurm: $(READY)
+	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge)
+	$(BIN)/python -m pytest -m slurm $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+sync: $(READY)
+	$(BIN)/python tools/sync.py
+
+results: $(READY)
+	$(BIN)/python -m tools.results
+
+speed: $(READY)
+	$(BIN)/python benchmark/speed.py $(ARGS)

@@ -1,0 +1,1 @@
+"""Tools around training. Installed, this package is `cleanmeta.benchmark`."""

@@ -1,0 +1,128 @@
+"""Measures speed and memory, each beside its baseline in the same run. Run nothing else meanwhile.
+
+python benchmark/speed.py
+python benchmark/speed.py --only wrapper update
+"""
+
+if not __package__:
+    from _checkout import run_as_module
+
+    run_as_module(__file__)
+
+import argparse
+import importlib.util
+import json
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import metaworld
+import torch
+
+from cleanmeta import mtsac_mt as sac
+
+from .errors import command
+from .speed_simulation import expert_step_seconds, random_steps_per_second
+from .speed_training import matmul_flops_per_second, update_flops, update_seconds, watch_training
+from .tables import Table
+
+HEADER = ["Measure", "cleanmeta", "Baseline", "Ratio"]
+Rows = Iterator[list[str]]
+
+
+def row(measure: str, ours: float, baseline: float, unit: str, baseline_name: str) -> list[str]:
+    def text(value: float) -> str:
+        return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+    return [measure, text(ours), f"{text(baseline)}, {baseline_name}", f"{ours / baseline:.2f}"]
+
+
+def wrapper() -> Rows:
+    seconds, measure = expert_step_seconds(steps=200), "50 tasks, noisy experts"
+    yield row(f"Simulation, {measure}", 1 / seconds["lean"], 1 / seconds["stock"], "steps/s", "stock")
+    yield row(f"Time of a step, {measure}", 1e6 * seconds["lean"], 1e6 * seconds["physics"], "µs", "physics alone")
+
+
+def envpool() -> Rows:
+    if not importlib.util.find_spec("envpool"):
+        print("Skipping EnvPool, which is optional: pip install envpool")
+        return
+    lean, peer = (random_steps_per_second("mt10", simulator) for simulator in ("lean", "envpool"))
+    yield row("Simulation, MT10, random actions", lean, peer, "steps/s", "EnvPool")
+
+
+def training(benchmark: str, steps: int) -> Rows:
+    name, cores = benchmark.upper(), sac.usable_cores()
+    run = watch_training(Path(sac.__file__), ["--benchmark", benchmark, "--device", "cpu", "--total-timesteps", str(steps)])
+    stock = random_steps_per_second(benchmark, "stock")
+    yield row(f"Training, {name}", run.steps_per_second, stock, "steps/s", "stock with no learning")
+    yield row(f"Cores at work, {name}", run.busy_cores, cores, "cores", "usable")
+    yield [f"Memory of all processes, {name}", f"{run.peak_bytes / 1e9:.2f} GB", "", ""]
+    if benchmark == "mt10":
+        started = time.perf_counter()
+        metaworld.MT10()
+        yield row(
+            "Command to first step, MT10", run.seconds_to_first_step, time.perf_counter() - started, "s", "metaworld.MT10()"
+        )
+
+
+def update() -> Rows:
+    flags = ["--preset", "reference", "--device", "cpu"]
+    speed = update_flops(flags) / update_seconds(flags, updates=20)
+    yield row("Reference preset's update, MT10", speed / 1e9, matmul_flops_per_second() / 1e9, "GFLOP/s", "a 2048² product")
+
+
+def replay() -> Rows:
+    size, flags = (
+        sac.parse_args(["--benchmark", "mt50"]).buffer_size,
+        ["--benchmark", "mt50", "--device", "cpu", "--buffer-size"],
+    )
+    large, default = (1 / update_seconds([*flags, str(factor * size)], updates=400) for factor in (10, 1))
+    yield row("Updates with ten times the replay, MT50", large, default, "per s", "the default replay")
+
+
+def cuda() -> Rows:
+    if not torch.cuda.is_available():
+        print("Skipping CUDA: there is no GPU")
+        return
+    for preset in ("fast", "reference"):
+        flags = ["--preset", preset, "--device", "cuda"]
+        eager = 1 / update_seconds(flags, updates=500)
+        for options in (["--compile"], ["--compile", "--amp"]):
+            speed = 1 / update_seconds(flags + options, updates=500)
+            yield row(f"Updates on a GPU, {preset} preset, {' '.join(options)}", speed, eager, "per s", "eager")
+
+
+SECTIONS = {
+    "wrapper": wrapper,
+    "envpool": envpool,
+    "mt10": lambda: training("mt10", 90_000),
+    "mt50": lambda: training("mt50", 180_000),
+    "update": update,
+    "replay": replay,
+    "cuda": cuda,
+}
+
+
+@command
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all, in about 4 minutes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows and the hardware to this file")
+    args = parser.parse_args()
+    if args.json and not args.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {args.json.parent}")
+    torch.set_num_threads(1)
+    rows: list[list[str]] = []
+    for name in args.only:
+        print(f"Measuring {name}", flush=True)
+        rows += SECTIONS[name]()
+    print("\n" + Table(HEADER, [[*cells] for cells in rows]).terminal(), end="")
+    if args.json:
+        machine = sac.describe_run([], [], [], sac.choose_device("auto"))
+        content = {"hardware": machine["hardware"], "versions": machine["versions"], "header": HEADER, "rows": rows}
+        args.json.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import torch
+
+from cleanmeta import mtsac_mt as sac
+
+ROOT = Path(__file__).resolve().parents[1]
+SCRIPT = ROOT / "cleanmeta" / "mtsac_mt.py"
+# Rounds of 80 steps, which take a few hundredths of a second.
+TINY = (
+    "--tasks reach-v3 push-v3 --episode-length 20 --total-timesteps 800 --learning-starts 80 --batch-size 16 "
+    "--actor-width 16 --critic-width 16 --steps-per-update 10 --buffer-size 400 --eval-every 240 --eval-goals 1 "
+    "--final-eval-goals 2 --eval-episode-length 12 --device cpu"
+).split()
+
+os.environ["WANDB_MODE"] = "offline"
+os.environ["WANDB_ERROR_REPORTING"] = "false"
+torch.set_num_threads(1)
+
+
+def train(folder, *flags):
+    return sac.train(sac.parse_args([*TINY, "--run-dir", str(folder), *map(str, flags)]))
+
+
+def start(folder, *flags, **options):
+    command = [sys.executable, SCRIPT, *TINY, "--run-dir", folder, *flags]
+    return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def tool(name, *arguments, **options):
+    command = [ROOT / "benchmark" / name] if name.endswith(".sh") else [sys.executable, ROOT / "benchmark" / name]
+    environment = os.environ | {"PYTHON": sys.executable} | options.pop("env", {})
+    return subprocess.run([*command, *map(str, arguments)], capture_output=True, text=True, env=environment, **options)
+
+
+def wait_for(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.02)
+
+
+def read_evals(folder):
+    return [json.loads(line) for line in (folder / "evals.jsonl").read_text().splitlines()]
+
+
+def learned(folder):
+    """Everything that a run has learned, in a form that == compares exactly."""
+
+    def plain(value):
+        if isinstance(value, dict):
+            return {key: plain(item) for key, item in value.items() if key != "replay_chunks"}
+        if isinstance(value, list):
+            return [plain(item) for item in value]
+        return value.tolist() if isinstance(value, torch.Tensor) else value
+
+    return plain(torch.load(folder / "checkpoint.pt", weights_only=True)["state"])
+
+
+@pytest.fixture(scope="session")
+def finished(tmp_path_factory):
+    """A finished tiny run. Copy it before changing it."""
+    folder = tmp_path_factory.mktemp("finished") / "run"
+    train(folder)
+    return folder

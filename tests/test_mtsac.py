@@ -1,0 +1,300 @@
+"""MT-SAC's replay, losses, curriculum and agent."""
+
+import json
+import math
+import shutil
+import subprocess
+import sys
+
+import metaworld
+import numpy as np
+import pytest
+import torch
+from conftest import ROOT, learned, train
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from cleanmeta import mtsac_mt as sac
+
+CPU = torch.device("cpu")
+PRESETS = ["fast", "reference"]
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def small(preset="fast", **changes):
+    sizes = dict(episode_length=12, buffer_size=120, batch_size=12, actor_width=16, critic_width=16)
+    return sac.Args(**sac.preset_settings(preset, 3) | sizes | changes)
+
+
+def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
+    torch.manual_seed(0)
+    replay = sac.Replay(3, args, device)
+    episodes = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
+    replay.add(episodes | {"task": torch.tensor(tasks)})
+    replay.plan(np.ones(3), 0.5)
+    return replay
+
+
+def test_windows_match_numbers_worked_by_hand():
+    args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, reward_power=0.5, batch_size=200, buffer_size=12)
+    replay = sac.Replay(1, args, CPU)
+    obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features("relative"))  # episodes 0 1 2 3 and 4 5 6 7
+    rewards = torch.tensor([[1.0, 4, 16], [0, 9, 36]])
+    replay.add({"obs": obs, "action": obs[:, :3, :4], "reward": rewards, "task": torch.zeros(2)})
+    replay.stats["best_return"][:] = 4.5  # a scale of 2
+    replay.plan(np.ones(1), 0.5)
+    batch = replay.sample()
+    rows = torch.stack([batch.obs[:, 0], batch.action[:, 0], batch.reward, batch.discount, batch.next_obs[:, 0]], 1)
+    assert rows.round(decimals=4).unique(dim=0).tolist() == [
+        [0, 0, 4, 0.25, 2],
+        [1, 1, 8, 0.25, 3],
+        [2, 2, 8, 0.5, 3],  # the time limit: one reward, then the true last observation, undamped
+        [4, 4, 3, 0.25, 6],
+        [5, 5, 12, 0.25, 7],
+        [6, 6, 12, 0.5, 7],
+    ]
+    assert torch.equal(replay.arrays["reward"], rewards)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_saved_replay_holds_raw_rewards(tmp_path, preset):
+    train(tmp_path, "--preset", preset, "--total-timesteps", 80, "--tasks", "reach-v3", "--action-repeat", 1)
+    episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
+    (task,), (goals,) = sac.make_tasks(["reach-v3"], 42, True, False)
+    features = sac.preset_settings(preset, 1).get("features", "relative")
+    starts = sac.extract_features(np.array([task.reset(goal).obs for goal in goals]), features)
+    episode = task.reset(goals[np.abs(starts - episodes["obs"][0, 0].numpy()).sum(1).argmin()])
+    rewards = [task.step(episode, action)[0] for action in episodes["action"][0].numpy()]
+    assert episodes["reward"][0].tolist() == pytest.approx(rewards)
+    assert episodes["obs"][0, -1].tolist() == pytest.approx(sac.extract_features(episode.obs[None], features)[0], abs=1e-6)
+
+
+def test_reward_statistics_match_numbers_worked_by_hand():
+    by_return = sac.Replay(2, small(action_repeat=1, gamma=0.5, reward_power=1.0), CPU)
+    by_return.track_rewards(torch.tensor([1]), torch.tensor([[0.0, 16, 2, 2, 2, 2, 2]]))
+    assert by_return.reward_scales().tolist() == pytest.approx([9 / 5, 9 / 18])  # the floor, and 16 + 0.5 * 4
+    by_std = sac.Replay(2, small("reference"), CPU)
+    by_std.track_rewards(torch.tensor([0]), torch.tensor([[10.0]]))
+    assert by_std.reward_scales().tolist() == pytest.approx([(0.999 + 0.001 * 9.99**2) ** -0.5, 1])
+    by_std.track_rewards(torch.tensor([1]), torch.ones(1, 30_000))
+    assert by_std.reward_scales()[1] == pytest.approx(100)  # a constant reward stays bounded
+
+
+def test_batches_are_equal_per_task_however_uneven_the_replay():
+    replay = filled_replay(small())
+    for _ in range(20):
+        batch = replay.sample()
+        assert batch.task.bincount().tolist() == [4, 4, 4]
+        for task, action in zip(batch.task, batch.action, strict=True):
+            assert (replay.arrays["action"][:5][replay.arrays["task"][:5] == task] == action).all(2).any()
+
+
+def test_a_task_with_no_episodes_gets_no_rows():
+    assert filled_replay(small(), tasks=(0, 2)).sample().task.bincount().tolist() == [6, 0, 6]
+
+
+def test_spread_is_proportional():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        shares, count = rng.uniform(1, 5, rng.integers(1, 51)), rng.integers(1, 400)
+        counts = np.bincount(sac.spread(shares, count, rng.random()), minlength=len(shares))
+        assert np.abs(counts - count * shares / shares.sum()).max() < 1
+
+
+def test_projection_keeps_mass_and_mean():
+    torch.manual_seed(0)
+    atoms, probs, returns = torch.linspace(-1, 10, 51), torch.randn(64, 51).softmax(1), torch.rand(64, 51) * 15 - 3
+    projected = sac.project(returns, probs)
+    assert torch.allclose(projected.sum(1), torch.ones(64))
+    assert torch.allclose(projected @ atoms, (returns.clamp(-1, 10) * probs).sum(1), atol=1e-5)
+
+
+def test_log_probabilities_match_torch_distributions():
+    torch.manual_seed(0)
+    actor, obs, task = sac.Actor(3, small("reference")), torch.rand(32, 39), torch.randint(3, (32,))
+    action, log_prob = actor.sample(obs, task, noise=torch.rand(32, 4) - 0.5)
+    mean, log_std = actor.net(torch.cat([obs, torch.eye(3)[task]], 1)).chunk(2, 1)
+    normal = torch.distributions.Normal(mean, log_std.exp())
+    squashed = torch.distributions.TransformedDistribution(normal, torch.distributions.TanhTransform())
+    assert torch.allclose(log_prob, squashed.log_prob(action).sum(1), atol=1e-3)
+
+
+class FixedActor:
+    def sample(self, obs, task):
+        return torch.zeros(len(obs), 4), torch.full((len(obs),), -2.0)
+
+
+def constant_critics(args, outputs):
+    critics = sac.Critics(3, args)
+    for net, output in zip(critics.nets, outputs, strict=True):
+        net[-1].weight.data.zero_()
+        net[-1].bias.data[:] = output
+    return critics
+
+
+def one_row(args, reward, discount):
+    obs = torch.zeros(1, sac.count_features(args.features))
+    return sac.Batch(obs, torch.tensor([1]), torch.zeros(1, 4), torch.tensor([reward]), torch.tensor([discount]), obs)
+
+
+LOG_ALPHA = torch.tensor([9.0, 0.25, 9.0]).log()
+
+
+def test_scalar_losses_match_numbers_worked_by_hand():
+    args = small("reference")
+    critics, targets, batch = constant_critics(args, [1, 5]), constant_critics(args, [7, 3]), one_row(args, 1.0, 0.5)
+    loss, target = sac.scalar_critic_loss(FixedActor(), critics, targets, LOG_ALPHA, batch)
+    assert target.item() == pytest.approx(2.75)  # 1 + 0.5 * (min(7, 3) + 0.25 * 2)
+    assert loss.item() == pytest.approx(1.75**2 + 2.25**2)
+    losses = sac.actor_loss(FixedActor(), critics, LOG_ALPHA, batch, target_entropy=-4)
+    assert [value.item() for value in losses] == pytest.approx([-0.5 - 1, 6 * math.log(0.25), 2])
+
+
+def test_categorical_loss_matches_numbers_worked_by_hand():
+    args, logits = small(num_critics=2), torch.arange(51.0) / 10
+    targets = constant_critics(args, 100 * torch.eye(51)[[0, 50]])  # certain of -1 and of 10, so averaged to 4.5
+    loss, target = sac.categorical_critic_loss(
+        FixedActor(), constant_critics(args, [logits] * 2), targets, LOG_ALPHA, one_row(args, 1.0, 0.5)
+    )
+    assert target.item() == pytest.approx(3.5)  # 1 + 0.5 * (4.5 + 0.25 * 2)
+    assert loss.item() == pytest.approx(2 * (logits.logsumexp(0).item() - 0.1 * (3.5 + 1) / 0.22), rel=1e-5)
+
+
+def test_a_temperature_moves_only_with_its_tasks_samples():
+    args = small(policy_frequency=1)
+    learner = sac.Learner(3, args, filled_replay(args, tasks=(0, 2)), CPU)
+    for _ in range(5):
+        learner.update()
+    assert (learner.log_alpha != math.log(args.alpha)).tolist() == [True, False, True]
+
+
+def test_the_curriculum_favours_failing_tasks_and_good_lenders():
+    curriculum, tasks = sac.Curriculum(3, small(focus=4.0, borrow=1.0), np.random.default_rng(0)), np.arange(3)
+    for _ in range(100):
+        curriculum.record(tasks, tasks, np.array([False, True, True]), np.zeros(3))
+    curriculum.record(np.array([0, 0]), np.array([1, 2]), np.array([True, True]), np.array([5.0, 50.0]))
+    assert curriculum.shares() == pytest.approx([5, 1, 1], abs=1e-3)  # a borrowed success is not the task's own
+    assert np.bincount(curriculum.choose_lenders(np.zeros(2000, int))) / 2000 == pytest.approx([0, 0.25, 0.75], abs=0.04)
+    assert (curriculum.choose_lenders(np.ones(100, int)) == 1).all()
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--features raw",
+        "--action-repeat 1",
+        "--noise-correlation 0",
+        "--focus 0 --borrow 0",
+        "--network garage",
+        "--critic scalar",
+        "--reward-power 1",
+        "--n-step 1",
+        "--no-autotune",
+        "--anneal-steps 400",
+        "--amp",
+    ],
+)
+def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
+    assert train(tmp_path, *flags.split())["env_steps"] == 800
+    assert learned(tmp_path)["learner"] != learned(finished)["learner"]
+
+
+@pytest.mark.parametrize("amp", [False, True])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
+    torch.compiler.reset()
+    compile_, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    weights = []
+    for compiled in (True, False):
+        args = small(preset, compile=compiled, amp=amp)
+        learner = sac.Learner(3, args, filled_replay(args), CPU)
+        for _ in range(4):
+            learner.update()
+        weights.append(torch.nn.utils.parameters_to_vector(learner.parameters()))
+    assert len(graphs) == 2  # one for each loss, and no recompiling
+    assert torch.allclose(*weights, atol=1e-2 if amp else 1e-5)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
+    """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
+    adamw = torch.optim.AdamW
+    monkeypatch.setattr(torch.optim, "AdamW", lambda groups, rate, **options: adamw(groups, torch.tensor(0.0)))
+    monkeypatch.setattr(adamw, "step", lambda self: None)  # the fused kernel is PyTorch's own, and has no meta version
+    args, device = small(preset), torch.device("meta")
+    learner = sac.Learner(3, args, sac.Replay(3, args, device), device)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        learner._update(train_actor=True)
+    assert {weight.grad.device for weight in learner.actor_weights + learner.critic_weights} == {device}
+
+
+@needs_cuda
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_cuda_updates_never_wait_for_the_host(preset, compiled):
+    torch.compiler.reset()
+    args, device = small(preset, compile=compiled), torch.device("cuda", 0)
+    learner = sac.Learner(3, args, filled_replay(args, device), device)
+    for _ in range(10):
+        learner.update()
+    before = learner.log_alpha.detach().clone()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            learner.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert (learner.log_alpha != before).all() and learner.latest.isfinite().all()
+
+
+@needs_cuda
+@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile"])
+def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
+    torch.compiler.reset()
+    train(tmp_path, "--device", "cuda", *flags.split())
+    assert train(tmp_path, "--device", "cuda", "--total-timesteps", 1600, *flags.split())["env_steps"] == 1600
+    assert np.isfinite(sac.load_agent(tmp_path).eval_action(np.zeros((3, 41)))).all()
+
+
+def test_the_agent_holds_actions_per_row_in_batches_of_any_size(finished):
+    agent, obs = sac.load_agent(finished), np.random.default_rng(0).uniform(0, 1, (4, 5, 41))
+
+    def fresh(rows):
+        return sac.load_agent(finished).eval_action(rows)
+
+    first = agent.eval_action(obs[0])
+    agent.reset(np.arange(5) == 4)
+    assert np.array_equal(agent.eval_action(obs[1]), [*first[:4], *fresh(obs[1, 4:])])
+    agent.eval_action(obs[2])
+    assert np.array_equal(agent.eval_action(obs[3]), [*fresh(obs[3, :4]), *fresh(obs[1, 4:])])
+    assert np.array_equal(agent.eval_action(obs[0, :2]), first[:2])
+    with pytest.raises(ValueError, match="one-hot of 2"):
+        agent.eval_action(np.zeros((1, 39)))
+
+
+def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
+    """A random policy never opens the window."""
+    name, run, shipped = "window-open-v3", tmp_path / "run", tmp_path / "shipped"
+    flags = "--total-timesteps 24000 --envs-per-task 4 --steps-per-update 12 --final-eval-goals 10 --eval-episode-length 150"
+    command = [sys.executable, ROOT / "cleanmeta/mtsac_mt.py", "--benchmark", name, "--device", "cpu", "--run-dir", run]
+    subprocess.run([*command, *flags.split()], check=True)
+    result = json.loads((run / "result.json").read_text())
+    assert result["success"] >= 0.7
+
+    shutil.copytree(run, shipped, ignore=lambda _, names: set(names) - {"config.json", "policy.pt"})
+    agent, env, solved, returns = sac.load_agent(shipped), metaworld.ALL_V3_ENVIRONMENTS[name](), [], []
+    for goal in metaworld.MT1(name, seed=42).train_tasks[:10]:
+        env.set_task(goal)
+        obs, steps = env.reset()[0], []
+        agent.reset(np.ones(1, bool))
+        for _ in range(150):
+            obs, reward, _, _, info = env.step(agent.eval_action(np.append(obs, 1)[None])[0])
+            steps.append((reward, info["success"]))
+        returns.append(sum(float(reward) for reward, _ in steps))
+        solved.append(any(success for _, success in steps))
+    assert (np.mean(solved), np.mean(returns)) == pytest.approx((result["success"], result["return"]), abs=0.01)

@@ -1,0 +1,240 @@
+"""What a run writes, and how it stops, resumes and fails."""
+
+import errno
+import json
+import os
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from conftest import SCRIPT, TINY, learned, read_evals, start, train, wait_for
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from cleanmeta import mtsac_mt as sac
+
+LONG = "--total-timesteps", 4000
+needs_a_worker = pytest.mark.skipif(sac.usable_cores() < 2, reason="one core has no room for a worker")
+
+
+def logged(folder):
+    events = EventAccumulator(str(folder), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def outcome(folder):
+    """All that a run produced, apart from times."""
+    curves = {
+        tag: [step for step, _ in rows] if "time/" in tag or "SPS" in tag else rows for tag, rows in logged(folder).items()
+    }
+    return learned(folder), [row | {"wall_seconds": 0} for row in read_evals(folder)], curves
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def has_evaluated(folder):
+    return lambda: (folder / "evals.jsonl").exists() and len(read_evals(folder)) >= 2
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("uninterrupted")
+    train(folder, *LONG)
+    return outcome(folder)
+
+
+@pytest.fixture
+def run(finished, tmp_path):
+    return shutil.copytree(finished, tmp_path / "run")
+
+
+def test_files(finished):
+    config, result = (json.loads((finished / name).read_text()) for name in ("config.json", "result.json"))
+    assert config.keys() == {*vars(sac.Args()), "run"}
+    assert config["run"].keys() >= {"format", "train_tasks", "test_tasks", "goals_sha256", "versions", "hardware"}
+    assert [row["env_steps"] for row in read_evals(finished)] == [240, 480, 720, 800]
+    assert result.items() >= read_evals(finished)[-1].items()
+    assert result["protocol"] == "multi-task/2-goals/12-steps"
+    assert logged(finished).keys() >= {
+        "charts/SPS",
+        "charts/simulation_SPS",
+        "success/push-v3",
+        "return/push-v3",
+        "time/learning",
+    }
+    assert all(torch.load(path, weights_only=True)["format"] == 1 for path in finished.rglob("*.pt"))
+
+
+def test_logged_steps_are_real_and_all_goals_are_visited(tmp_path, monkeypatch):
+    steps, goals, step, reset = [], set(), sac.Task.step, sac.Task.reset
+    monkeypatch.setattr(sac.Task, "step", lambda *arguments: (steps.append(arguments[3]), step(*arguments))[1])
+    monkeypatch.setattr(sac.Task, "reset", lambda task, goal: (goals.add(goal.tobytes()), reset(task, goal))[1])
+    flags = "--tasks reach-v3 --episode-length 4 --envs-per-task 20 --total-timesteps 1990 --eval-every 0 --num-workers 0"
+    result = train(tmp_path, *flags.split())
+    assert result["env_steps"] == 2000 == sum(steps) - 2 * 12 == logged(tmp_path)["steps/reach-v3"][-1][1]
+    assert len(goals) == 50
+
+
+@pytest.mark.parametrize(
+    "flags", ["--num-workers 0", "--eval-every 0", "--eval-every 80 --eval-goals 2", "--checkpoint-seconds 0"]
+)
+def test_one_seed_gives_one_run(finished, tmp_path, flags):
+    train(tmp_path, *flags.split())
+    assert learned(tmp_path) == learned(finished)
+
+
+def test_another_seed_gives_another_run(finished, tmp_path):
+    train(tmp_path, "--seed", 2)
+    assert learned(tmp_path)["learner"] != learned(finished)["learner"]
+
+
+@pytest.mark.parametrize("first_budget", [80, 720, 800])
+def test_a_larger_budget_extends_a_run(tmp_path, uninterrupted, first_budget):
+    seconds = train(tmp_path, "--total-timesteps", first_budget)["wall_seconds"]
+    assert train(tmp_path, *LONG)["wall_seconds"] > seconds
+    assert outcome(tmp_path) == uninterrupted
+
+
+def test_the_reference_preset_resumes_exactly(tmp_path):
+    train(tmp_path / "a", "--preset", "reference", "--total-timesteps", 240)
+    for name in "ab":
+        train(tmp_path / name, "--preset", "reference")
+    assert outcome(tmp_path / "a") == outcome(tmp_path / "b")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGKILL])
+def test_resuming_after_a_signal(tmp_path, uninterrupted, number):
+    process = start(tmp_path, *LONG, "--checkpoint-seconds", 0.1 if number == signal.SIGKILL else 999, start_new_session=True)
+    wait_for(has_evaluated(tmp_path))
+    workers = psutil.Process(process.pid).children()
+    os.kill(process.pid, number) if number == signal.SIGKILL else os.killpg(process.pid, number)
+    output = process.communicate(timeout=60)[0]  # returns only when the workers, too, have closed the pipe
+    assert not any(
+        worker.is_running() and worker.status() != psutil.STATUS_ZOMBIE for worker in psutil.wait_procs(workers, 1)[1]
+    )
+    assert not (tmp_path / "result.json").exists()
+    if number != signal.SIGKILL:
+        assert process.returncode == 128 + number and "Traceback" not in output
+        assert torch.load(tmp_path / "checkpoint.pt")["env_steps"] >= 480
+    train(tmp_path, *LONG)
+    assert outcome(tmp_path) == uninterrupted
+
+
+def test_a_signal_abandons_an_evaluation_and_the_printed_command_resumes(tmp_path):
+    flags = *TINY, "--final-eval-goals", "8", "--eval-episode-length", "500", "--eval-every", "0"
+    process = subprocess.Popen([sys.executable, SCRIPT, *flags], cwd=tmp_path, stdout=subprocess.PIPE, text=True)
+    wait_for(lambda: list(tmp_path.glob("runs/mt-custom__mtsac_mt__1__*/policy.pt")))
+    process.terminate()
+    command = process.communicate(timeout=60)[0].splitlines()[-1]
+    (folder,) = (tmp_path / "runs").iterdir()
+    assert read_evals(folder) == []
+    subprocess.run([*shlex.split(command), "--final-eval-goals", "1"], cwd=tmp_path, check=True)
+    assert [row["env_steps"] for row in read_evals(folder)] == [800]
+
+
+@needs_a_worker
+def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
+    process = start(tmp_path, "--total-timesteps", "1e7", "--checkpoint-seconds", 0)
+    try:
+        wait_for(has_evaluated(tmp_path))
+        with pytest.raises(sac.Refusal, match="another process"):
+            train(tmp_path, "--total-timesteps", "1e7")
+        psutil.Process(process.pid).children()[0].kill()
+        output = process.communicate(timeout=60)[0]
+    finally:
+        process.kill()
+    assert process.returncode == 1 and "died with exit code -9" in output and "Traceback" not in output
+    assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
+
+
+def test_a_finished_run_is_left_alone(run):
+    before = contents(run)
+    assert train(run) == json.loads((run / "result.json").read_text())
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [("--gamma 0.5 --seed 9", "--gamma was 0.99, now 0.5, --seed was 1, now 9"), ("--total-timesteps 80", "was 800, now 80")],
+)
+def test_other_settings_are_refused(run, flags, message):
+    before = contents(run)
+    with pytest.raises(sac.Refusal, match=message):
+        train(run, *flags.split())
+    assert contents(run) == before
+
+
+@pytest.mark.parametrize("name", ["checkpoint.pt", "replay/*.pt"])
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "newer"])
+def test_damage_is_refused_and_nothing_is_lost(run, name, damage):
+    path = next(run.glob(name))
+    content = bytearray(path.read_bytes())
+    if damage == "flipped":
+        content[len(content) // 2 : len(content) // 2 + 400] = b"\xff" * 400
+    path.write_bytes(content[:-100] if damage == "truncated" else content)
+    if damage == "missing":
+        path.unlink()
+    if damage == "newer":
+        torch.save(torch.load(path) | {"format": 2}, path)
+    before = contents(run)
+    with pytest.raises(sac.Refusal, match=f"{path.name}.*{'newer' if damage == 'newer' else 'missing or damaged'}"):
+        train(run, *LONG)
+    assert contents(run) == before
+
+
+def test_replay_chunks_are_written_once_and_dropped_when_stale(tmp_path, monkeypatch):
+    written, write = [], sac.write_atomically
+    monkeypatch.setattr(sac, "write_atomically", lambda path, content: (written.append(path), write(path, content)))
+    train(tmp_path, "--checkpoint-seconds", 0)
+    assert [path.name for path in written if path.parent.name == "replay"] == [f"{i}-{i + 4}.pt" for i in range(0, 40, 4)]
+    assert sorted(path.name for path in (tmp_path / "replay").iterdir()) == [f"{i}-{i + 4}.pt" for i in range(20, 40, 4)]
+
+
+@pytest.mark.parametrize("failing_write", [3, 4, 5])  # a replay chunk, the checkpoint, the policy
+def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, failing_write):
+    calls = []
+
+    def fsync(descriptor):
+        calls.append(descriptor)
+        if len(calls) == failing_write:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    with monkeypatch.context() as patch, pytest.raises(sac.Fault, match="No space left"):
+        patch.setattr(os, "fsync", fsync)
+        train(run, *LONG, "--checkpoint-seconds", 0)
+    assert not list(run.rglob("*.partial"))
+    train(run, *LONG)
+    assert outcome(run) == uninterrupted
+
+
+def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
+    before = (run / "checkpoint.pt").read_bytes()
+    monkeypatch.setattr(sac.Replay, "compress", lambda self, reward: reward * np.nan)
+    with pytest.raises(sac.Fault, match="non-finite"):
+        train(run, *LONG, "--checkpoint-seconds", 0)
+    assert (run / "checkpoint.pt").read_bytes() == before
+
+
+def test_tracking_offline(tmp_path):
+    process = start(tmp_path, "--track", "--wandb-project-name", "a-project")
+    assert process.wait(120) == 0, process.stdout.read()
+    record = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
+    assert all(text in record for text in (b"a-project", b"mt-custom__mtsac_mt", b"global_step", b"eval/success"))
+
+
+def test_a_terminal_gets_a_progress_bar(tmp_path):
+    import pty
+    import termios
+
+    near, far = pty.openpty()
+    termios.tcsetwinsize(far, (24, 120))
+    subprocess.run([sys.executable, SCRIPT, *TINY, "--run-dir", tmp_path], stdout=far, stderr=far, check=True)
+    screen = os.read(near, 65536).decode()
+    assert "100%|" in screen and "steps/s, success 0.0%" in screen and "left |" not in screen

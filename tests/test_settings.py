@@ -1,0 +1,129 @@
+"""Flags, presets, config files, and the refusal of bad ones."""
+
+import json
+import sys
+
+import pytest
+from conftest import TINY
+
+from cleanmeta import mtsac_mt as sac
+
+
+def parse(line, *more):
+    return sac.parse_args([*line.split(), *map(str, more)])
+
+
+@pytest.fixture
+def refusal(monkeypatch, capsys, tmp_path):
+    """Runs the command line, expects exit code 2 with nothing written, and returns the message."""
+
+    def run(*flags):
+        monkeypatch.setattr(sys, "argv", ["mtsac_mt.py", "--run-dir", str(tmp_path / "run"), *map(str, flags)])
+        with pytest.raises(SystemExit) as stop:
+            sac.main()
+        assert stop.value.code == 2
+        assert not (tmp_path / "run").exists()
+        return capsys.readouterr().err
+
+    return run
+
+
+@pytest.mark.parametrize("text", ["2e7", "20_000_000", "20000000", "2.0E7"])
+def test_counts(text):
+    count = parse("--total-timesteps", text).total_timesteps
+    assert (count, type(count)) == (20_000_000, int)
+
+
+@pytest.mark.parametrize(
+    ("line", "benchmark", "tasks"),
+    [
+        ("", "mt10", ()),
+        ("--benchmark MT25", "mt25", ()),
+        ("--benchmark Reach-V3", "mt1", ("reach-v3",)),
+        ("--benchmark mt1 --tasks push-v3", "mt1", ("push-v3",)),
+        ("--tasks push-v3 reach-v3", "mt-custom", ("push-v3", "reach-v3")),
+        ("--tasks " + " ".join(sac.SUITES["mt10"]), "mt10", ()),
+    ],
+)
+def test_task_choices(line, benchmark, tasks):
+    assert (parse(line).benchmark, parse(line).tasks) == (benchmark, tasks)
+
+
+def test_the_defaults_in_help_are_the_fast_preset_on_mt10():
+    assert parse("") == sac.Args()
+
+
+@pytest.mark.parametrize(("benchmark", "tasks", "steps"), [("mt10", 10, 20e6), ("mt50", 50, 100e6)])
+def test_reference_preset(benchmark, tasks, steps):
+    args = parse("--preset reference --benchmark", benchmark)
+    assert (args.total_timesteps, args.batch_size, args.steps_per_update) == (steps, 128 * tasks, tasks)
+    assert (args.actor_width, args.critic_width, args.hidden_layers, args.critic, args.num_critics) == (
+        400,
+        400,
+        3,
+        "scalar",
+        2,
+    )
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le"])
+def test_preset_then_file_then_flags(tmp_path, encoding):
+    text = '{\r\n"preset": "reference", "tau": 0.1, "gamma": 0.5, "buffer_size": 2e5, "run": {"any": 1}\r\n}\r\n'
+    (tmp_path / "c.json").write_bytes(text.encode(encoding))
+    args = parse("--gamma 0.9 --config", tmp_path / "c.json")
+    assert (args.critic, args.tau, args.gamma, args.buffer_size) == ("scalar", 0.1, 0.9, 200_000)
+
+
+def test_a_runs_config_starts_the_same_run_elsewhere(finished):
+    args = parse("--config", finished / "config.json")
+    assert args == sac.replace(sac.parse_args(TINY), config=str(finished / "config.json"))
+    assert parse("--benchmark mt10 --config", finished / "config.json").tasks == ()
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--benchmark reach-v2", "did you mean 'reach-v3'"),
+        ("--tasks push-v3 reach-v2", "did you mean 'reach-v3'"),
+        ("--benchmark ml10", "multi-task script cannot run ml10"),
+        ("--benchmark mt1", "needs a task"),
+        ("--tasks push-v3 push-v3", "twice"),
+        ("--benchmark reach-v3 --tasks push-v3", "list them all"),
+        ("--gamma 1.5", "--gamma must be a number from 0 to"),
+        ("--tau nan", "--tau must be"),
+        ("--episode-length 501", "from 1 to 500"),
+        ("--total-timesteps 0", "at least 1"),
+        ("--total-timesteps 1.5", "whole number"),
+        ("--total-timesteps inf", "whole number"),
+        ("--seed -1", "--seed must be"),
+        ("--final-eval-goals 51", "from 1 to 50"),
+        ("--device cuda:99", "is missing"),
+        ("--device gpu", "auto, cpu, cuda"),
+        ("--buffer-size 1e13", "lower --buffer-size"),
+        ("--buffer-size 10", "one round"),
+        ("--batch-size 9", "a row for each task"),
+        ("--reward-scaling std", "--critic scalar"),
+        ("--config /no/such/file.json", "cannot read"),
+        ("--benchmark reach-v3 --run-dir /dev/null/run", "cannot write"),
+    ],
+)
+def test_bad_flags(refusal, line, message):
+    assert message in refusal(*line.split())
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ({"gama": 0.9}, "did you mean 'gamma'"),
+        ({"amp": "false"}, "--amp must be true or false"),
+        ({"q_lr": "3e-4"}, "--q-lr must be a number"),
+        ({"seed": True}, "--seed must be a whole number"),
+        ({"tasks": "reach-v3"}, "a list of names"),
+        ({"preset": "quick"}, "one of fast, reference"),
+        ({"benchmark": None}, "must be text"),
+        ([1], "one JSON object"),
+    ],
+)
+def test_bad_config_files(refusal, tmp_path, content, message):
+    (tmp_path / "c.json").write_text(json.dumps(content))
+    assert message in refusal("--config", tmp_path / "c.json")
