@@ -93,15 +93,15 @@ class Args:
 
     benchmark: str = "mt10"
     """mt1, mt10, mt25, mt50, or the name of one task"""
-    total_timesteps: Count = 990_000
+    total_timesteps: Count = 1_000_000
     """the budget, rounded up to whole rounds; raising it extends a finished run"""
     episode_length: Horizon = 150
     """steps in a training episode"""
     envs_per_task: Count = 2
     """episodes in a round, divided by the number of tasks"""
-    eval_every: CountOrZero = 150_000
+    eval_every: CountOrZero = 100_000
     """steps between evaluations; 0 for none but the final one"""
-    eval_goals: GoalCount = 3
+    eval_goals: GoalCount = 2
     """goals per task in those evaluations"""
 
     # --- begin common block: flags ---
@@ -154,7 +154,7 @@ class Args:
     """a task's share of episodes and of each batch is 1 + focus * its failure rate; 0 for equal shares"""
     borrow: Fraction = 0.4
     """chance that an episode of an unsolved task opens with another task's behaviour"""
-    buffer_size: Count = 2_000_000
+    buffer_size: Count = 4_000_000
     """steps that the replay holds"""
     learning_starts: CountOrZero = 7_500
     """steps before the first update; at least one round"""
@@ -174,8 +174,6 @@ class Args:
     """critics in the ensemble"""
 
     # Updates
-    reward_power: Annotated[float, (0.01, 1)] = 0.5
-    """rewards are raised to this power when sampled, which magnifies the faint ones before a grasp"""
     reward_scaling: Literal["return", "std"] = "return"
     """scale each task's rewards by its largest return so far, or by their running standard deviation"""
     gamma: Discount = 0.99
@@ -184,7 +182,7 @@ class Args:
     """actions between a state and the one that its target bootstraps from"""
     batch_size: Count = 256
     """transitions in a batch, over all tasks"""
-    steps_per_update: Positive = 30.0
+    steps_per_update: Positive = 40.0
     """environment steps for each critic update"""
     policy_frequency: Count = 2
     """critic updates for each update of the actor, the temperatures and the target critics"""
@@ -194,8 +192,6 @@ class Args:
     """the learning rate of the actor and the temperatures"""
     q_lr: Positive = 1e-3
     """the learning rate of the critics"""
-    anneal_steps: CountOrZero = 0
-    """steps over which the learning rates fall linearly to a tenth; 0 keeps them constant"""
     weight_decay: Fraction = 0.01
     """AdamW's weight decay"""
     alpha: Positive = 0.01
@@ -227,7 +223,6 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             hidden_layers=3,
             critic="scalar",
             num_critics=2,
-            reward_power=1.0,
             reward_scaling="std",
             n_step=1,
             batch_size=128 * num_tasks,
@@ -240,8 +235,9 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             alpha=1.0,
             target_entropy=-4.0,
         )
-    settings: dict[str, Any] = dict(learning_starts=750 * num_tasks)
-    return settings
+    if num_tasks > 10:
+        return dict(total_timesteps=2_500_000, eval_every=500_000, actor_width=256, batch_size=384, steps_per_update=50)
+    return dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
 
 
 # --- begin common block: settings ---
@@ -374,22 +370,35 @@ def share_cores(args: Args, num_envs: int) -> int:
 # --- begin common block: simulator ---
 # Meta-World with the same physics and each task's own reward code, but without the overhead around them.
 
-OBS_DIM, ACTION_DIM, GOALS_PER_TASK, MAX_EPISODE_LENGTH = 39, 4, 50, 500
+OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
+ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 
 def scalar_tolerance(
-    x: float, bounds: tuple[float, float] = (0.0, 0.0), margin: float = 0.0, sigmoid: str = "gaussian"
+    x: float,
+    bounds: tuple[float, float] = (0.0, 0.0),
+    margin: float = 0.0,
+    sigmoid: Literal["gaussian", "long_tail"] = "gaussian",
 ) -> float:
-    lower, upper = bounds
+    (lower, upper), x, margin = bounds, float(x), float(margin)
     if lower <= x <= upper or margin == 0:
         return float(lower <= x <= upper)
     squared = float((lower - x if x < lower else x - upper) / margin) ** 2
-    return {"long_tail": 1 / (9 * squared + 1), "gaussian": 0.1**squared}[sigmoid]
+    return 1 / (9 * squared + 1) if sigmoid == "long_tail" else 0.1**squared
+
+
+def hamacher_product(a: float, b: float) -> float:
+    denominator = a + b - (product := a * b)
+    return product / denominator if denominator > 0 else 0
 
 
 def vector_norm(vector: np.ndarray, ord: Literal[2] = 2) -> np.float64:
-    return np.float64(math.sqrt(np.dot(vector, vector)))
+    return np.float64(math.sqrt(vector.dot(vector) if type(vector) is np.ndarray else np.dot(vector, vector)))
+
+
+def join(parts: Sequence[Any]) -> np.ndarray:
+    return np.concatenate(parts, axis=None)
 
 
 def rotation_from_matrix(matrix: np.ndarray) -> SimpleNamespace:
@@ -410,11 +419,23 @@ def lean_copy(cls: type) -> Any:
     """The class from a private copy of its module, with scalar helpers. The metaworld package stays as it is."""
     namespace: dict[str, Any] = {"__name__": cls.__module__}
     exec(sys.modules[cls.__module__].__loader__.get_code(cls.__module__), namespace)  # type: ignore[union-attr]
-    namespace["tolerance"] = scalar_tolerance
-    namespace["reward_utils"] = SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance})
-    namespace["np"] = SimpleNamespace(**vars(np) | {"linalg": SimpleNamespace(norm=vector_norm)})
+    helpers = {"tolerance": scalar_tolerance, "hamacher_product": hamacher_product}
+    namespace |= helpers | {"reward_utils": SimpleNamespace(**vars(reward_utils) | helpers)}
+    namespace["np"] = SimpleNamespace(**vars(np) | {"linalg": SimpleNamespace(norm=vector_norm), "hstack": join})
     namespace["Rotation"] = SimpleNamespace(from_matrix=rotation_from_matrix)
     return namespace[cls.__name__]
+
+
+def remembering(data: Any) -> SimpleNamespace:
+    """Stands in for MuJoCo's `data` in reward code, which looks the same bodies up by name at every step."""
+
+    @functools.cache
+    def views(kind: str, name: str) -> SimpleNamespace:
+        item = getattr(data, kind)(name)
+        return SimpleNamespace(**{field: getattr(item, field, None) for field in ("id", "xpos", "xmat", "xquat", "qpos")})
+
+    lookups = {kind: functools.partial(views, kind) for kind in ("body", "geom", "joint", "site")}
+    return SimpleNamespace(**lookups, qpos=data.qpos, site_xpos=data.site_xpos, live=data)
 
 
 class LeanEnv:
@@ -441,7 +462,7 @@ class LeanEnv:
         return model, mujoco.MjData(model)
 
     def touching_object(self, object_geom_id: int) -> bool:
-        force = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
+        force = {self.data.geom("leftpad_geom").id: 0.0, self.data.geom("rightpad_geom").id: 0.0}
         contacts = self.data.live.contact
         for (first, second), address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
             if object_geom_id in (first, second) and (other := first + second - object_geom_id) in force:
@@ -468,19 +489,14 @@ class Task:
         inherited = stock._gripper_caging_reward is SawyerXYZEnv._gripper_caging_reward
         overrides = {"_gripper_caging_reward": lean_copy(SawyerXYZEnv)._gripper_caging_reward} if inherited else {}
         self.env = env = type(stock.__name__, (LeanEnv, lean_copy(stock)), overrides)()
-        env._set_task_called, env._partially_observable = True, not show_goal
+        env._set_task_called, env._partially_observable, env.init_tcp = True, not show_goal, env.tcp_center
         del env.sawyer_observation_space  # cached with the goal hidden
         self.low, self.high = env.sawyer_observation_space.low, env.sawyer_observation_space.high
         self.model, self.data, self.mocap, self.ctrl = env.model, env.data, env.data.mocap_pos[0], env.data.ctrl
         self.body_pos, self.site_pos = env.model.body_pos, env.model.site_pos
         self.hand, self.left, self.right = (env.data.body(body).xpos for body in ("hand", "leftclaw", "rightclaw"))
-        # Reward code looks bodies up by name at every step, so it gets a stand-in for `data` that remembers them.
-        self.named_data = SimpleNamespace(
-            **{kind: functools.cache(getattr(env.data, kind)) for kind in ("body", "geom", "joint", "site")},
-            **{name: getattr(env.data, name) for name in ("qpos", "qvel", "site_xpos")},
-            live=env.data,
-        )
-        self.pristine = self._snapshot(np.zeros(OBS_DIM))
+        self.named_data = remembering(env.data)
+        self.pristine, self.current = (self._snapshot(np.zeros(OBS_DIM)) for _ in range(2))
         self.starts: dict[bytes, Episode] = {}  # a real reset takes as long as 50 steps
 
     def _snapshot(self, obs: np.ndarray) -> Episode:
@@ -495,17 +511,22 @@ class Task:
         return Episode(attributes, physics, self.body_pos.copy(), self.site_pos.copy(), obs)
 
     def _enter(self, episode: Episode) -> None:
+        """Puts the episode in the simulator, and puts away the one that was there."""
+        mujoco.mj_getState(self.model, self.data, self.current.physics, PHYSICS_STATE)
+        self.current = episode
         self.env.__dict__ = episode.attributes
         self.body_pos[:], self.site_pos[:] = episode.body_pos, episode.site_pos
         mujoco.mj_setState(self.model, self.data, episode.physics, PHYSICS_STATE)
 
     def _enter_pristine(self, **attributes: Any) -> None:
-        self._enter(replace(self.pristine, attributes=self.pristine.attributes | attributes))
+        self._enter(
+            replace(self.pristine, attributes=self.pristine.attributes | attributes, physics=self.pristine.physics.copy())
+        )
 
     def draw_goals(self, rng: np.random.RandomState) -> np.ndarray:
         """The 50 goals that Meta-World would draw next from `rng`. The draws do not depend on settling the hand."""
         self._enter_pristine(_freeze_rand_vec=False, seeded_rand_vec=True, _np_random=rng)
-        self.env._reset_hand, self.env.init_tcp = lambda: None, self.env.tcp_center
+        self.env._reset_hand = lambda: None
         goals = []
         for _ in range(GOALS_PER_TASK):
             self.env.reset()
@@ -514,7 +535,8 @@ class Task:
 
     def reset(self, goal: np.ndarray) -> Episode:
         if goal.tobytes() not in self.starts:
-            self._enter_pristine(_last_rand_vec=goal.copy())
+            # A reset settles the hand twice and discards the first result, so skip that one.
+            self._enter_pristine(_last_rand_vec=goal.copy(), _reset_hand=lambda: delattr(self.env, "_reset_hand"))
             self.starts[goal.tobytes()] = self._snapshot(self.env.reset()[0])
         start = self.starts[goal.tobytes()]
         return replace(start, attributes=start.attributes | {"data": self.named_data}, physics=start.physics.copy())
@@ -522,8 +544,9 @@ class Task:
     def step(self, episode: Episode, action: np.ndarray, repeat: int = 1) -> tuple[float, bool]:
         """Holds `action` for `repeat` steps. Returns the summed reward, and whether any of them was a success."""
         env, model, data = self.env, self.model, self.data
-        self._enter(episode)
-        mocap, move = self.mocap, np.minimum(np.maximum(action[:3], -1), 1) * env.action_scale
+        if episode is not self.current:
+            self._enter(episode)
+        mocap, move = self.mocap, np.minimum(np.maximum(action[:3], ACTION_LOW), ACTION_HIGH) * env.action_scale
         self.ctrl[0], self.ctrl[1] = action[3], -action[3]
         total_reward, success = 0.0, False
         for _ in range(repeat):
@@ -533,7 +556,6 @@ class Task:
             episode.obs = self._observe(episode.obs)
             reward, info = env.evaluate_state(episode.obs, action)
             total_reward, success = total_reward + float(reward), success or bool(info["success"])
-        mujoco.mj_getState(model, data, episode.physics, PHYSICS_STATE)
         return total_reward, success
 
     def _observe(self, previous: np.ndarray) -> np.ndarray:
@@ -1264,12 +1286,8 @@ class Replay(EpisodeStore):
         self.row_task, self.row_first, self.row_count = torch.zeros(3, args.batch_size, dtype=torch.long, device=device)
         self.row_scale = torch.zeros(args.batch_size, device=device)
 
-    def compress(self, reward: Tensor) -> Tensor:
-        return reward.sign() * reward.abs() ** self.args.reward_power
-
     def track_rewards(self, task_ids: Tensor, rewards: Tensor) -> None:
         """Updates the statistics that scale rewards, from new episodes: (episodes,) and (episodes, length)."""
-        rewards = self.compress(rewards)
         if self.args.reward_scaling == "return":
             returns = [rewards[:, -5:].mean(1) / (1 - self.discount)]  # as if the episode went on as it ended
             for reward in rewards.T.flip(0):
@@ -1302,7 +1320,7 @@ class Replay(EpisodeStore):
         start = torch.randint_like(slot, self.length)
         end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
         window = start[:, None] + self.lookahead  # (batch, n_step)
-        rewards = self.compress(self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)])
+        rewards = self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)]
         reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(1) * self.row_scale
         obs, action = self.arrays["obs"], self.arrays["action"]
         return Batch(
@@ -1371,15 +1389,11 @@ class Learner(nn.Module):
         self.critic_weights: list[Tensor] = [*self.critics.parameters()]
         self.target_weights: list[Tensor] = [*self.targets.parameters()]
         graphed = args.compile and device.type == "cuda"
-
-        def adamw(groups: list[dict[str, Any]]) -> torch.optim.AdamW:  # a CUDA graph sees only changes within a tensor
-            rate = torch.zeros((), device=device)
-            return torch.optim.AdamW(groups, rate, weight_decay=args.weight_decay, fused=True, capturable=graphed)
-
-        self.critic_optimizer = adamw([{"params": self.critic_weights}])
-        self.actor_optimizer = adamw([{"params": self.actor.parameters()}, {"params": self.log_alpha, "weight_decay": 0}])
+        adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+        self.critic_optimizer = adamw(self.critic_weights, args.q_lr)
+        self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
+        self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
         self.optimizers = self.critic_optimizer, self.actor_optimizer
-        self.anneal(0)
         self.critic_loss = accelerated(
             categorical_critic_loss if self.critics.categorical else scalar_critic_loss, args, device
         )
@@ -1387,12 +1401,6 @@ class Learner(nn.Module):
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
         self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
         self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
-
-    def anneal(self, env_steps: int) -> None:
-        progress = min(env_steps / self.args.anneal_steps, 1) if self.args.anneal_steps else 0
-        for optimizer, rate in zip(self.optimizers, (self.args.q_lr, self.args.policy_lr), strict=True):
-            for group in optimizer.param_groups:
-                group["lr"].fill_(rate * (1 - 0.9 * progress))
 
     def update(self) -> None:
         self.updates += 1
@@ -1580,7 +1588,6 @@ def train(args: Args) -> dict[str, Any]:
                 acting_tasks = torch.from_numpy(np.where(np.arange(replay.length)[:, None] < handovers, lenders, task_ids))
                 if learning := run.env_steps >= max(args.learning_starts, 1):
                     replay.plan(curriculum.shares(), rng.random())
-                    learner.anneal(run.env_steps)
 
                 before = run.seconds["learning"]
                 with run.timing("simulation"):

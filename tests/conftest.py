@@ -16,7 +16,7 @@ SCRIPT = ROOT / "cleanmeta" / "mtsac_mt.py"
 TINY = (
     "--tasks reach-v3 push-v3 --episode-length 20 --total-timesteps 800 --learning-starts 80 --batch-size 16 "
     "--actor-width 16 --critic-width 16 --steps-per-update 10 --buffer-size 400 --eval-every 240 --eval-goals 1 "
-    "--final-eval-goals 2 --eval-episode-length 12 --device cpu"
+    "--final-eval-goals 2 --eval-episode-length 12 --envs-per-task 2 --device cpu"
 ).split()
 
 os.environ["WANDB_MODE"] = "offline"

@@ -35,10 +35,10 @@ def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
 
 
 def test_windows_match_numbers_worked_by_hand():
-    args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, reward_power=0.5, batch_size=200, buffer_size=12)
+    args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, batch_size=200, buffer_size=12)
     replay = sac.Replay(1, args, CPU)
     obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features("relative"))  # episodes 0 1 2 3 and 4 5 6 7
-    rewards = torch.tensor([[1.0, 4, 16], [0, 9, 36]])
+    rewards = torch.tensor([[1.0, 2, 4], [0, 3, 6]])
     replay.add({"obs": obs, "action": obs[:, :3, :4], "reward": rewards, "task": torch.zeros(2)})
     replay.stats["best_return"][:] = 4.5  # a scale of 2
     replay.plan(np.ones(1), 0.5)
@@ -69,7 +69,7 @@ def test_saved_replay_holds_raw_rewards(tmp_path, preset):
 
 
 def test_reward_statistics_match_numbers_worked_by_hand():
-    by_return = sac.Replay(2, small(action_repeat=1, gamma=0.5, reward_power=1.0), CPU)
+    by_return = sac.Replay(2, small(action_repeat=1, gamma=0.5), CPU)
     by_return.track_rewards(torch.tensor([1]), torch.tensor([[0.0, 16, 2, 2, 2, 2, 2]]))
     assert by_return.reward_scales().tolist() == pytest.approx([9 / 5, 9 / 18])  # the floor, and 16 + 0.5 * 4
     by_std = sac.Replay(2, small("reference"), CPU)
@@ -186,10 +186,8 @@ def test_the_curriculum_favours_failing_tasks_and_good_lenders():
         "--focus 0 --borrow 0",
         "--network garage",
         "--critic scalar",
-        "--reward-power 1",
         "--n-step 1",
         "--no-autotune",
-        "--anneal-steps 400",
         "--amp",
     ],
 )
@@ -223,9 +221,7 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
-    adamw = torch.optim.AdamW
-    monkeypatch.setattr(torch.optim, "AdamW", lambda groups, rate, **options: adamw(groups, torch.tensor(0.0)))
-    monkeypatch.setattr(adamw, "step", lambda self: None)  # the fused kernel is PyTorch's own, and has no meta version
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     args, device = small(preset), torch.device("meta")
     learner = sac.Learner(3, args, sac.Replay(3, args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):

@@ -216,7 +216,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, 
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = (run / "checkpoint.pt").read_bytes()
-    monkeypatch.setattr(sac.Replay, "compress", lambda self, reward: reward * np.nan)
+    monkeypatch.setattr(sac.Replay, "reward_scales", lambda self: torch.full((2,), np.nan))
     with pytest.raises(sac.Fault, match="non-finite"):
         train(run, *LONG, "--checkpoint-seconds", 0)
     assert (run / "checkpoint.pt").read_bytes() == before
