@@ -17,11 +17,14 @@ train: $(READY)
 	$(BIN)/python cleanmeta/mtsac_mt.py $(ARGS)
 
 test: $(READY)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+# Needs root. A private network keeps Slurm on loopback; without a second address there, it cannot resolve its own name.
 test-slurm: $(READY)
-	command -v slurmctld slurmd >/dev/null || (apt-get update -qq && apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge)
-	$(BIN)/python -m pytest -m slurm $(ARGS)
+	(command -v slurmctld && command -v slurmd && command -v ip) >/dev/null || \
+		(apt-get update -qq && apt-get install -y -qq --no-install-recommends slurmctld slurmd slurm-client munge iproute2)
+	unshare --net --uts sh -c 'hostname localhost && ip link set lo up && ip addr add 127.0.0.2/8 dev lo && \
+		$(BIN)/python -m pytest -m slurm $(ARGS)'
 
 lint: $(READY)
 	$(BIN)/ruff check .

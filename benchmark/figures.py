@@ -80,11 +80,11 @@ def per_task_figure(groups: list[Group]) -> Figure:
     return figure
 
 
-def save_figures(groups: list[Group], folder: Path, formats: tuple[str, ...] = ("png", "pdf")) -> None:
+def save_figures(groups: list[Group], folder: Path, formats: tuple[str, ...] = ("png", "pdf"), prefix: str = "") -> None:
     """Two figures for each benchmark: BENCHMARK-success and BENCHMARK-tasks."""
     with rc_context(STYLE):
         for benchmark in dict.fromkeys(str(group.settings["benchmark"]) for group in groups):
             members = [group for group in groups if group.settings["benchmark"] == benchmark]
             for name, figure in (("success", overall_figure(members, benchmark)), ("tasks", per_task_figure(members))):
                 for suffix in formats:
-                    figure.savefig(folder / (re.sub(r"[^\w-]", "_", benchmark) + f"-{name}.{suffix}"), dpi=110)
+                    figure.savefig(folder / (prefix + re.sub(r"[^\w-]", "_", benchmark) + f"-{name}.{suffix}"), dpi=110)

@@ -1,4 +1,4 @@
-"""Published success rates with v2 rewards, for reference lines. docs/results.md gives the sources."""
+"""Published success rates with v2 rewards, for reference lines. docs/mtsac.md gives the sources."""
 
 from typing import NamedTuple
 

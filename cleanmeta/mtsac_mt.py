@@ -375,16 +375,12 @@ ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 
 
-def scalar_tolerance(
-    x: float,
-    bounds: tuple[float, float] = (0.0, 0.0),
-    margin: float = 0.0,
-    sigmoid: Literal["gaussian", "long_tail"] = "gaussian",
-) -> float:
+def scalar_tolerance(x: float, bounds: Sequence[float] = (0, 0), margin: float = 0, sigmoid: str = "gaussian") -> float:
+    """Meta-World's `tolerance`, for the two sigmoids that its tasks use."""
     (lower, upper), x, margin = bounds, float(x), float(margin)
     if lower <= x <= upper or margin == 0:
         return float(lower <= x <= upper)
-    squared = float((lower - x if x < lower else x - upper) / margin) ** 2
+    squared = ((lower - x if x < lower else x - upper) / margin) ** 2
     return 1 / (9 * squared + 1) if sigmoid == "long_tail" else 0.1**squared
 
 
@@ -395,10 +391,6 @@ def hamacher_product(a: float, b: float) -> float:
 
 def vector_norm(vector: np.ndarray, ord: Literal[2] = 2) -> np.float64:
     return np.float64(math.sqrt(vector.dot(vector) if type(vector) is np.ndarray else np.dot(vector, vector)))
-
-
-def join(parts: Sequence[Any]) -> np.ndarray:
-    return np.concatenate(parts, axis=None)
 
 
 def rotation_from_matrix(matrix: np.ndarray) -> SimpleNamespace:
@@ -421,7 +413,8 @@ def lean_copy(cls: type) -> Any:
     exec(sys.modules[cls.__module__].__loader__.get_code(cls.__module__), namespace)  # type: ignore[union-attr]
     helpers = {"tolerance": scalar_tolerance, "hamacher_product": hamacher_product}
     namespace |= helpers | {"reward_utils": SimpleNamespace(**vars(reward_utils) | helpers)}
-    namespace["np"] = SimpleNamespace(**vars(np) | {"linalg": SimpleNamespace(norm=vector_norm), "hstack": join})
+    numpy_helpers = {"linalg": SimpleNamespace(norm=vector_norm), "hstack": functools.partial(np.concatenate, axis=None)}
+    namespace["np"] = SimpleNamespace(**vars(np) | numpy_helpers)
     namespace["Rotation"] = SimpleNamespace(from_matrix=rotation_from_matrix)
     return namespace[cls.__name__]
 
@@ -445,7 +438,7 @@ class LeanEnv:
     fullpath: str
 
     def _initialize_simulation(self) -> tuple[Any, Any]:
-        # What only a camera sees is 85% of a model's memory and loading time.
+        # What only a camera sees is most of a model's memory and loading time.
         spec = mujoco.MjSpec.from_file(self.fullpath)
         first_massive, last_massive = spec.compiler.inertiagrouprange
         for geom in spec.geoms:
@@ -480,6 +473,9 @@ class Episode:
     site_pos: np.ndarray
     obs: np.ndarray
 
+    def copy(self, **attributes: Any) -> Episode:
+        return replace(self, attributes=self.attributes | attributes, physics=self.physics.copy())
+
 
 class Task:
     """One task's simulator. `reset(goal)` starts an episode, and `step(episode, action)` advances it."""
@@ -497,7 +493,7 @@ class Task:
         self.hand, self.left, self.right = (env.data.body(body).xpos for body in ("hand", "leftclaw", "rightclaw"))
         self.named_data = remembering(env.data)
         self.pristine, self.current = (self._snapshot(np.zeros(OBS_DIM)) for _ in range(2))
-        self.starts: dict[bytes, Episode] = {}  # a real reset takes as long as 50 steps
+        self.starts: dict[bytes, Episode] = {}  # by goal; a real reset takes as long as 30 steps
 
     def _snapshot(self, obs: np.ndarray) -> Episode:
         def detach(value: Any) -> Any:
@@ -519,9 +515,7 @@ class Task:
         mujoco.mj_setState(self.model, self.data, episode.physics, PHYSICS_STATE)
 
     def _enter_pristine(self, **attributes: Any) -> None:
-        self._enter(
-            replace(self.pristine, attributes=self.pristine.attributes | attributes, physics=self.pristine.physics.copy())
-        )
+        self._enter(self.pristine.copy(**attributes))
 
     def draw_goals(self, rng: np.random.RandomState) -> np.ndarray:
         """The 50 goals that Meta-World would draw next from `rng`. The draws do not depend on settling the hand."""
@@ -538,8 +532,7 @@ class Task:
             # A reset settles the hand twice and discards the first result, so skip that one.
             self._enter_pristine(_last_rand_vec=goal.copy(), _reset_hand=lambda: delattr(self.env, "_reset_hand"))
             self.starts[goal.tobytes()] = self._snapshot(self.env.reset()[0])
-        start = self.starts[goal.tobytes()]
-        return replace(start, attributes=start.attributes | {"data": self.named_data}, physics=start.physics.copy())
+        return self.starts[goal.tobytes()].copy(data=self.named_data)
 
     def step(self, episode: Episode, action: np.ndarray, repeat: int = 1) -> tuple[float, bool]:
         """Holds `action` for `repeat` steps. Returns the summed reward, and whether any of them was a success."""
@@ -886,9 +879,11 @@ class Run(ExitStack):
         self.bar.set_postfix_str(latest, refresh=False)
         self.bar.update(env_steps - self.bar.n)
         if self.bar.disable and now - self.printed_at > 10:
-            self.printed_at, speed = now, (env_steps - self.began[1]) / (now - self.began[0])
+            speed = (env_steps - self.began[1]) / (now - self.began[0])
             left = tqdm.format_interval((self.total_steps - env_steps) / speed)
-            print(f"step {env_steps:,} of {self.total_steps:,} | {speed:,.0f} steps/s | {left} left | {latest}", flush=True)
+            pace = f"{speed:,.0f} steps/s | {left} left" if self.printed_at else "started"
+            print(f"step {env_steps:,} of {self.total_steps:,} | {pace} | {latest}", flush=True)
+            self.printed_at = now
 
     def log(self, row: dict[str, float]) -> None:
         for tag, value in row.items():

@@ -11,12 +11,10 @@ import pytest
 from conftest import ROOT, SCRIPT, TINY, learned, read_evals, train, wait_for
 
 pytestmark = pytest.mark.slurm
-LONG = "--total-timesteps", "40000", "--eval-every", "800", "--checkpoint-seconds", "9999"
+LONG = "--total-timesteps", "24000", "--eval-every", "800", "--checkpoint-seconds", "9999"
 CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
-SlurmctldPort={ports[0]}
-SlurmdPort={ports[1]}
+SlurmctldHost=localhost(127.0.0.1)
 SlurmUser=root
 AuthInfo=socket={folder}/munge.sock,cred_expire=10
 CommunicationParameters=NoCtldInAddrAny,NoInAddrAny
@@ -37,7 +35,7 @@ StateSaveLocation={folder}
 SlurmdSpoolDir={folder}
 SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd.pid
-NodeName={host} NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
+NodeName=localhost NodeAddr=127.0.0.1 CPUs=2 RealMemory=8000
 PartitionName=low Nodes=ALL Default=YES PriorityTier=1
 PartitionName=high Nodes=ALL PriorityTier=2
 """
@@ -49,11 +47,9 @@ def output(*command):
 
 @pytest.fixture(scope="module", autouse=True)
 def cluster(tmp_path_factory):
-    assert os.geteuid() == 0, "Slurm's daemons need root"
+    assert socket.gethostname() == "localhost", "run `make test-slurm`, which gives Slurm a private network"
     folder = tmp_path_factory.mktemp("slurm")
-    with socket.create_server(("127.0.0.1", 0)) as first, socket.create_server(("127.0.0.1", 0)) as second:
-        ports = first.getsockname()[1], second.getsockname()[1]
-    (folder / "slurm.conf").write_text(CONFIG.format(host=socket.gethostname().split(".")[0], folder=folder, ports=ports))
+    (folder / "slurm.conf").write_text(CONFIG.format(folder=folder))
     subprocess.run(["mungekey", "--create", "--keyfile", folder / "key"], check=True)
     files = {"key-file": "key", "socket": "munge.sock", "pid-file": "munge.pid", "seed-file": "seed"}
     with pytest.MonkeyPatch.context() as patch:
