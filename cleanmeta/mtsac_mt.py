@@ -98,7 +98,7 @@ class Args:
     episode_length: Horizon = 150
     """steps in a training episode"""
     envs_per_task: Count = 2
-    """episodes in a round, divided by the number of tasks"""
+    """a round has this many episodes for each task, on average"""
     eval_every: CountOrZero = 100_000
     """steps between evaluations; 0 for none but the final one"""
     eval_goals: GoalCount = 2
@@ -146,7 +146,7 @@ class Args:
     # Data
     features: Literal["relative", "raw"] = "relative"
     """what the networks see: scaled relative positions and movements, or the observation as it is"""
-    action_repeat: Count = 3
+    action_repeat: Horizon = 3
     """steps for which each action is held"""
     noise_correlation: Fraction = 0.5
     """correlation between the exploration noise of consecutive actions"""
@@ -178,7 +178,7 @@ class Args:
     """scale each task's rewards by its largest return so far, or by their running standard deviation"""
     gamma: Discount = 0.99
     """the discount per environment step"""
-    n_step: Count = 2
+    n_step: Horizon = 2
     """actions between a state and the one that its target bootstraps from"""
     batch_size: Count = 256
     """transitions in a batch, over all tasks"""
@@ -236,7 +236,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             target_entropy=-4.0,
         )
     if num_tasks > 10:
-        return dict(total_timesteps=2_500_000, eval_every=500_000, actor_width=256, batch_size=384, steps_per_update=50)
+        return dict(total_timesteps=3_600_000, eval_every=500_000, actor_width=256, batch_size=384, steps_per_update=50)
     return dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
 
 
@@ -286,8 +286,11 @@ def checked(name: str, value: Any, hint: Any) -> Any:
     elif get_origin(hint) is tuple:
         kind, expected = tuple, "a list of names"
         valid = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+    elif hint is str:
+        kind, valid, expected = str, isinstance(value, str) and re.fullmatch(r"[^\x00-\x1f]+", value) is not None, "text"
     else:
-        kind, valid, expected = hint, isinstance(value, hint), "true or false" if hint is bool else "text"
+        kind, valid = hint, isinstance(value, (int, float) if hint is float else hint)
+        expected = "true or false" if hint is bool else f"of type {hint.__name__}"
     if not valid:
         raise Refusal(f"--{name.replace('_', '-')} must be {expected}, not {value!r}")
     return kind(value)
@@ -591,13 +594,12 @@ class VectorEnv:
 
     def __init__(self, tasks: list[Task], goals: list[np.ndarray], capacity: int, num_workers: int) -> None:
         self.tasks, self.goals, self.capacity, self.size = tasks, goals, capacity, 0
-        row = [(name, "i8") for name in ("task", "goal", "owner", "repeat")]
+        row = [(name, "i8") for name in ("task", "goal", "owner", "repeat", "steps")]
         row += [("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("reward", "f8"), ("seconds", "f8"), ("success", "?")]
         dtype = np.dtype(row, align=True)
         self.rows = np.frombuffer(mmap.mmap(-1, capacity * dtype.itemsize), dtype)  # shared with the workers
         self.episodes: dict[int, Episode] = {}  # this process's own, by row
         self.step_seconds = np.full(len(tasks), 3e-4)  # the latest cost of each task, per environment step
-        self.steps_in_round = 0
         self.pipes: list[Connection] = []
         self.workers: list[BaseProcess] = []
         context = multiprocessing.get_context("fork")  # shares the models, and workers never touch torch
@@ -629,7 +631,9 @@ class VectorEnv:
             own_rows = np.flatnonzero(self.rows["owner"] == owner).tolist()
             self.episodes = {i: self.tasks[task[i]].reset(self.goals[task[i]][goal[i]]) for i in own_rows}
         for i, episode in self.episodes.items():
-            if command == b"step":
+            if command == b"step" and not repeat[i]:
+                reward[i], success[i] = 0, False
+            elif command == b"step":
                 started = time.perf_counter()
                 reward[i], success[i] = self.tasks[task[i]].step(episode, action[i], repeat[i])
                 seconds[i] += time.perf_counter() - started
@@ -653,10 +657,9 @@ class VectorEnv:
 
     def reset(self, task_ids: np.ndarray, goal_ids: np.ndarray, busy_seconds: float = 0.0) -> np.ndarray:
         """Starts one episode per row. `busy_seconds` is the caller's own work per step of all rows, at a repeat of 1."""
-        if self.steps_in_round:
-            self.step_seconds[self.rows["task"][: self.size]] = self.rows["seconds"][: self.size] / self.steps_in_round
-        self.size, self.steps_in_round = len(task_ids), 0
-        self.rows["owner"], self.rows["seconds"] = -1, 0
+        played = self.rows[self.rows["steps"] > 0]
+        self.step_seconds[played["task"]] = played["seconds"] / played["steps"]
+        self.size, self.rows["owner"], self.rows["seconds"], self.rows["steps"] = len(task_ids), -1, 0, 0
         self.rows["task"][: self.size], self.rows["goal"][: self.size] = task_ids, goal_ids
         costs, loads = self.step_seconds[task_ids], np.array([busy_seconds] + [0.0] * len(self.workers))
         for i in np.argsort(-costs):
@@ -666,13 +669,13 @@ class VectorEnv:
         self._execute(0, b"reset")
         return self._wait()  # (rows, 39)
 
-    def step_async(self, actions: np.ndarray, repeat: int = 1) -> None:
-        """Starts holding each row's action for `repeat` steps."""
+    def step_async(self, actions: np.ndarray, repeat: int | np.ndarray = 1) -> None:
+        """Starts holding each row's action for `repeat` steps. A row with a repeat of 0 stands still."""
         if not np.isfinite(actions).all():
             raise Fault("the policy's actions are non-finite, so training has diverged; lower the learning rates")
         rows = self.rows[: self.size]
         rows["action"], rows["repeat"] = actions, repeat
-        self.steps_in_round += repeat
+        rows["steps"] += repeat
         self._send(b"step")
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -682,7 +685,7 @@ class VectorEnv:
 
     def steps_per_core_second(self) -> float:
         """The speed of simulation alone, in this round."""
-        return float(self.size * self.steps_in_round / self.rows["seconds"].sum())
+        return float(self.rows["steps"].sum() / self.rows["seconds"].sum())
 
     def close(self) -> None:
         for worker in self.workers:
@@ -734,7 +737,7 @@ def load_tensors(path: Path) -> Any:
 
 
 def check_format(path: Path, version: int) -> None:
-    if version > RUN_FORMAT:
+    if version not in range(1, RUN_FORMAT + 1):
         raise Refusal(f"{path} has format {version}, newer than this script's {RUN_FORMAT}; use the script that wrote it")
 
 
@@ -761,19 +764,17 @@ class Run(ExitStack):
         self.args, self.started, self.saved_at = args, time.monotonic(), time.monotonic()
         self.path = Path(args.run_dir or f"runs/{args.benchmark}__{args.exp_name}__{args.seed}__{int(time.time())}")
         self.path = self.path.expanduser()
-        about = description | {
-            "script": os.path.relpath(Path(__file__).resolve(), self.path.resolve()),
-            "id": uuid.uuid4().hex,
-        }
+        script = os.path.relpath(Path(__file__).resolve(), self.path.resolve())
+        about = description | {"script": script, "id": uuid.uuid4().hex}
         # Where the settings came from and went is left out, so that the file can start another run.
         self.config: dict[str, Any] = asdict(args) | {"config": None, "run_dir": None, "run": about}
         self.env_steps, self.stop_signal, self.printed_at = 0, 0, 0.0
         self.seconds = dict.fromkeys(("simulation", "learning", "evaluation", "checkpoints"), 0.0)
         self.evals: list[dict[str, Any]] = []
         self.last_row: dict[str, float] = {}
-        self.resumed: dict[str, Any] | None = None  # the script's state from the checkpoint
-        self.result: dict[str, Any] | None = None  # set once the run is complete
-        self.marked: dict[str, Any] | None = None
+        self.resumed: dict[str, Any] = {}  # the script's state from the checkpoint
+        self.result: dict[str, Any] = {}  # set once the run is complete
+        self.marked: dict[str, Any] = {}
         self.tracker: Any = None
 
     def __enter__(self) -> Self:
@@ -828,9 +829,8 @@ class Run(ExitStack):
         for tag, value in self.last_row.items():
             self.writer.add_scalar(tag, value, self.env_steps)
         if not self.env_steps:
-            self.writer.add_text(
-                "hyperparameters", "\n".join(f"- {name}: {value}" for name, value in asdict(self.args).items()), 0
-            )
+            settings = "\n".join(f"- {name}: {value}" for name, value in asdict(self.args).items())
+            self.writer.add_text("hyperparameters", settings, 0)
         print(f"{f'Resuming at step {self.env_steps:,} in' if self.resumed else 'Writing to'} {self.path}", flush=True)
         self.total_steps, self.began = total_steps, (time.monotonic(), self.env_steps)
         self.bar = self.enter_context(
@@ -918,18 +918,18 @@ class Run(ExitStack):
     def mark(self, state: dict[str, Any], policy: dict[str, Any]) -> None:
         """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
         progress = {"env_steps": self.env_steps, "evals": self.evals, "last_row": self.last_row, "seconds": self.seconds}
-        self.marked = copy.deepcopy(progress | {"state": state, "policy": policy})
+        self.marked, self.policy = copy.deepcopy((progress | {"state": state}, policy))
 
     def checkpoint_due(self) -> bool:
         return time.monotonic() - self.saved_at >= self.args.checkpoint_seconds
 
     def save(self) -> None:
         """Writes the marked state."""
-        assert self.marked is not None
         self.writer.flush()
+        # The policy goes first: resuming from the final checkpoint saves nothing more.
+        write_atomically(self.path / "policy.pt", serialise(self.policy | {"format": RUN_FORMAT}))
         header = {"format": RUN_FORMAT, "wall_seconds": time.monotonic() - self.started}
         write_atomically(self.path / "checkpoint.pt", serialise(self.marked | header))
-        write_atomically(self.path / "policy.pt", serialise(self.marked["policy"] | {"format": RUN_FORMAT}))
         self.saved_at = time.monotonic()
 
     def finish(self, scores: dict[str, Any]) -> dict[str, Any]:
@@ -940,14 +940,11 @@ class Run(ExitStack):
         return self.result
 
     def summary(self) -> str:
-        assert self.result is not None
         result = self.result
         rows = [(task, success, result["return_by_task"][task]) for task, success in result["by_task"].items()]
+        rows += [("mean", result["success"], result["return"])]
         lines = [f"\n{'task':<30}{'success':>8}{'return':>8}"]
-        lines += [
-            f"{task:<30}{success:>8.1%}{value:>8.0f}"
-            for task, success, value in [*rows, ("mean", result["success"], result["return"])]
-        ]
+        lines += [f"{task:<30}{success:>8.1%}{value:>8.0f}" for task, success, value in rows]
         split = ", ".join(f"{part} {seconds:.0f} s" for part, seconds in result["seconds"].items())
         lines += [f"\n{result['env_steps']:,} steps in {tqdm.format_interval(result['wall_seconds'])} ({split})"]
         return "\n".join([*lines, f"Run folder: {self.path}"])
@@ -1000,7 +997,6 @@ class EpisodeStore:
 
     def save(self, run: Run) -> None:
         """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
-        assert run.marked is not None
         folder, oldest = run.path / "replay", self.count - self.capacity
         folder.mkdir(exist_ok=True)
         first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
@@ -1014,7 +1010,6 @@ class EpisodeStore:
             path.unlink()
 
     def load(self, run: Run) -> None:
-        assert run.resumed is not None
         self.chunks = run.resumed["replay_chunks"]
         for start, end in self.chunks:
             self.count = start
@@ -1103,7 +1098,7 @@ def count_features(kind: str) -> int:
 # --- begin common block: multi-task evaluation ---
 
 SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50": list(env_dict.MT50_V3)}
-EVAL_ROWS = 100
+EVAL_ROWS, GOALS_FOR_RETURNS = 100, 5
 
 
 class Agent:
@@ -1140,7 +1135,10 @@ class Agent:
 def evaluate(
     agent: Any, envs: VectorEnv, names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
-    """One whole episode on each of the first `num_goals` goals of every task. Success at any step counts."""
+    """One episode on each of the first `num_goals` goals of every task. Success at any step counts.
+
+    Returns come from whole episodes, on the first five goals. The others end once solved, which saves most of the time.
+    """
     pairs = np.arange(len(names) * num_goals)
     solved, returns = np.zeros(len(pairs), bool), np.zeros(len(pairs))
     for batch in np.array_split(pairs, math.ceil(len(pairs) / envs.capacity)):
@@ -1149,22 +1147,24 @@ def evaluate(
         agent.reset(np.ones(len(batch), bool))
         for _ in range(horizon):
             poll()
-            envs.step_async(agent.eval_action(np.hstack([obs, one_hots])))
+            playing = ~solved[batch] | (goal_ids < GOALS_FOR_RETURNS)
+            envs.step_async(agent.eval_action(np.hstack([obs, one_hots])), repeat=playing.astype(int))
             obs, rewards, successes = envs.step_wait()
             solved[batch] |= successes
             returns[batch] += rewards
+    task_returns = returns.reshape(len(names), -1)[:, :GOALS_FOR_RETURNS].mean(1)
     return {
         "success": float(solved.mean()),
-        "return": round(float(returns.mean()), 2),
+        "return": round(float(task_returns.mean()), 2),
         "by_task": dict(zip(names, solved.reshape(len(names), -1).mean(1).tolist(), strict=True)),
-        "return_by_task": dict(zip(names, returns.reshape(len(names), -1).mean(1).round(2).tolist(), strict=True)),
+        "return_by_task": dict(zip(names, task_returns.round(2).tolist(), strict=True)),
         "protocol": f"multi-task/{num_goals}-goals/{horizon}-steps",
     }
 
 
 # --- end common block: multi-task evaluation ---
 
-# Networks
+# Networks. Their `obs` is the output of `extract_features`.
 
 NUM_ATOMS, LOWEST_ATOM, HIGHEST_ATOM = 51, -1.0, 10.0
 BEST_RETURN = 9.0  # what rewards are scaled to; the atoms leave room on both sides for the entropy term
@@ -1173,7 +1173,8 @@ BEST_RETURN = 9.0  # what rewards are scaled to; the atoms leave room on both si
 def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
     layers: list[nn.Module] = []
     for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
-        layers += [nn.Linear(fan_in, width), *[nn.LayerNorm(width)] * (args.network == "layernorm"), nn.ReLU(inplace=True)]
+        norm = nn.LayerNorm(width) if args.network == "layernorm" else nn.Identity()
+        layers += [nn.Linear(fan_in, width), norm, nn.ReLU(inplace=True)]
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
@@ -1273,7 +1274,7 @@ class Replay(EpisodeStore):
             "task": (),
         }
         super().__init__(args.buffer_size // args.episode_length, shapes, device)
-        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}
+        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
         self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
         self.lookahead = torch.arange(args.n_step, device=device)
         # `plan` fills these in place: slots sorted by task, and for each row of a batch its task's part of that list.
@@ -1380,7 +1381,7 @@ class Learner(nn.Module):
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.to(device)
-        self.actor_weights = [*self.actor.parameters()] + [self.log_alpha] * args.autotune
+        self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
         self.critic_weights: list[Tensor] = [*self.critics.parameters()]
         self.target_weights: list[Tensor] = [*self.targets.parameters()]
         graphed = args.compile and device.type == "cuda"
@@ -1389,10 +1390,8 @@ class Learner(nn.Module):
         self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
         self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
         self.optimizers = self.critic_optimizer, self.actor_optimizer
-        self.critic_loss = accelerated(
-            categorical_critic_loss if self.critics.categorical else scalar_critic_loss, args, device
-        )
-        self.actor_loss = accelerated(actor_loss, args, device)
+        critic_loss = categorical_critic_loss if args.critic == "categorical" else scalar_critic_loss
+        self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
         self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
         self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
@@ -1446,7 +1445,7 @@ class Curriculum:
     def __init__(self, num_tasks: int, args: Args, rng: np.random.Generator) -> None:
         self.args, self.rng = args, rng
         self.success = np.zeros(num_tasks)  # a moving average over the episodes that borrowed nothing
-        self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent reward when borrowing
+        self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent return when borrowing
         self.steps = np.zeros(num_tasks, int)
 
     def shares(self) -> np.ndarray:
@@ -1470,7 +1469,8 @@ class Curriculum:
             if lender == task:
                 self.success[task] += 0.1 * (success - self.success[task])
             else:
-                self.lender_reward[task, lender] = (episode_return + (self.lender_reward[task, lender] or episode_return)) / 2
+                earlier = self.lender_reward[task, lender] or episode_return
+                self.lender_reward[task, lender] = (episode_return + earlier) / 2
 
     def arrays(self) -> dict[str, Tensor]:
         """Views of the state, to save from and to load into."""
@@ -1496,7 +1496,8 @@ def play_round(
             envs.step_async(actions[-1].numpy(), repeat)
         env_steps, earlier_steps = env_steps + len(obs) * repeat, env_steps
         with run.timing("learning"):  # while the workers simulate
-            for _ in range(learning * int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)):
+            updates_due = int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)
+            for _ in range(updates_due if learning else 0):
                 learner.update()
                 run.poll()
         with run.timing("simulation"):
@@ -1524,9 +1525,7 @@ def check_settings(args: Args, num_tasks: int) -> None:
     if args.batch_size < num_tasks:
         raise Refusal(f"--batch-size must have a row for each task: raise it to {num_tasks} or more")
     if args.critic == "categorical" and args.reward_scaling != "return":
-        raise Refusal(
-            "only --reward-scaling return keeps returns within a categorical critic's atoms; use it, or --critic scalar"
-        )
+        raise Refusal("returns would leave the critic's atoms; use --reward-scaling return, or --critic scalar")
 
 
 def train(args: Args) -> dict[str, Any]:
@@ -1540,7 +1539,8 @@ def train(args: Args) -> dict[str, Any]:
     torch.manual_seed(args.seed)
     rng = np.random.default_rng(args.seed)
     replay, curriculum = Replay(len(names), args, device), Curriculum(len(names), args, rng)
-    learner, statistics = Learner(len(names), args, replay, device), replay.stats | curriculum.arrays()
+    learner = Learner(len(names), args, replay, device)
+    statistics = replay.stats | curriculum.arrays()  # views, for checkpoints
     tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
     envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
 
@@ -1612,12 +1612,9 @@ def train(args: Args) -> dict[str, Any]:
 def load_agent(run_dir: str | Path) -> Agent:
     """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
     config = read_json(Path(run_dir) / "config.json")
-    args, num_tasks = (
-        Args(**checked_settings({name: config[name] for name in config.keys() - {"run"}})),
-        len(config["run"]["train_tasks"]),
-    )
-    weights = load_tensors(Path(run_dir) / "policy.pt")["actor"]
-    with torch.random.fork_rng(devices=[]):
+    num_tasks = len(config.pop("run")["train_tasks"])
+    weights, args = load_tensors(Path(run_dir) / "policy.pt")["actor"], Args(**checked_settings(config))
+    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
         actor = Actor(num_tasks, args)
     actor.load_state_dict(weights)
     return Agent(actor, num_tasks, args.features, args.action_repeat)

@@ -197,21 +197,20 @@ def test_replay_chunks_are_written_once_and_dropped_when_stale(tmp_path, monkeyp
     assert sorted(path.name for path in (tmp_path / "replay").iterdir()) == [f"{i}-{i + 4}.pt" for i in range(20, 40, 4)]
 
 
-@pytest.mark.parametrize("failing_write", [3, 4, 5])  # a replay chunk, the checkpoint, the policy
-def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, failing_write):
-    calls = []
-
+@pytest.mark.parametrize("failing", ["*-*.pt", "policy.pt", "checkpoint.pt", "result.json"])
+def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, failing):
     def fsync(descriptor):
-        calls.append(descriptor)
-        if len(calls) == failing_write:
+        if list(run.rglob(f"{failing}.partial")):
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
     with monkeypatch.context() as patch, pytest.raises(sac.Fault, match="No space left"):
         patch.setattr(os, "fsync", fsync)
-        train(run, *LONG, "--checkpoint-seconds", 0)
+        train(run, *LONG)
     assert not list(run.rglob("*.partial"))
     train(run, *LONG)
     assert outcome(run) == uninterrupted
+    policy = torch.load(run / "policy.pt")["actor"]
+    assert all(weights.tolist() == uninterrupted[0]["learner"][f"actor.{name}"] for name, weights in policy.items())
 
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):

@@ -121,6 +121,8 @@ def test_bad_flags(refusal, line, message):
         ({"tasks": "reach-v3"}, "a list of names"),
         ({"preset": "quick"}, "one of fast, reference"),
         ({"benchmark": None}, "must be text"),
+        ({"exp_name": "a\0"}, "must be text"),
+        ({"tau": float("nan")}, "--tau must be a number"),
         ([1], "one JSON object"),
     ],
 )

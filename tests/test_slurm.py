@@ -1,7 +1,6 @@
 """The Slurm launcher against a real one-node Slurm, on loopback. Needs root: `make test-slurm`."""
 
 import json
-import os
 import signal
 import socket
 import subprocess

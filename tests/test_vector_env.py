@@ -89,6 +89,13 @@ def test_one_goal_of_five_scores_a_fifth(capacity):
     assert (scores["success"], scores["return"]) == (0.1, 14)  # whole episodes, raw rewards
 
 
+def test_stopping_solved_episodes_changes_neither_success_nor_return():
+    envs = sac.VectorEnv([ToyTask()], [np.array([0, 1, 1, 1, 1, 0, 0, 1])], 8, 0)
+    scores = sac.evaluate(StillAgent(), envs, ["a"], num_goals=8, horizon=7)
+    assert (scores["success"], scores["return"]) == (3 / 8, 14)
+    assert envs.rows["steps"].tolist() == [7, 7, 7, 7, 7, 3, 3, 7]
+
+
 @pytest.mark.parametrize(("horizon", "success"), [(2, 0), (3, 1), (9, 1)])
 def test_success_at_any_step_within_the_horizon_counts(horizon, success):
     envs = sac.VectorEnv([ToyTask()], [np.arange(1)], 1, 0)
