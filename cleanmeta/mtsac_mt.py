@@ -282,10 +282,10 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         valid = type(value) in (int, float) and low <= value <= high and kind(value) == value
         expected = f"a {'whole ' * (kind is int)}number " + (f"from {low} to {high}" if high < HUGE else f"of at least {low}")
     elif get_origin(hint) is Literal:
-        kind, valid, expected = str, value in get_args(hint), "one of " + ", ".join(get_args(hint))
-    elif get_origin(hint) is tuple:
-        kind, expected = tuple, "a list of names"
-        valid = isinstance(value, list | tuple) and all(isinstance(item, str) for item in value)
+        kind, valid, expected = type(value), value in get_args(hint), "one of " + ", ".join(map(str, get_args(hint)))
+    elif get_origin(hint) in (tuple, list):
+        kind, valid, expected = get_origin(hint), isinstance(value, list | tuple), "a list"
+        value = [checked(name, item, get_args(hint)[0]) for item in value] if valid else value
     elif hint is str:
         kind, valid, expected = str, isinstance(value, str) and re.fullmatch(r"[^\x00-\x1f]+", value) is not None, "text"
     else:

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from typing import Literal
 
 import pytest
 from conftest import TINY
@@ -118,7 +119,8 @@ def test_bad_flags(refusal, line, message):
         ({"amp": "false"}, "--amp must be true or false"),
         ({"q_lr": "3e-4"}, "--q-lr must be a number"),
         ({"seed": True}, "--seed must be a whole number"),
-        ({"tasks": "reach-v3"}, "a list of names"),
+        ({"tasks": "reach-v3"}, "must be a list"),
+        ({"tasks": [3]}, "must be text"),
         ({"preset": "quick"}, "one of fast, reference"),
         ({"benchmark": None}, "must be text"),
         ({"exp_name": "a\0"}, "must be text"),
@@ -129,3 +131,13 @@ def test_bad_flags(refusal, line, message):
 def test_bad_config_files(refusal, tmp_path, content, message):
     (tmp_path / "c.json").write_text(json.dumps(content))
     assert message in refusal("--config", tmp_path / "c.json")
+
+
+@pytest.mark.parametrize(
+    ("hint", "value", "expected"),
+    [(float, 1, 1.0), (int, 3, 3), (tuple[int, ...], [64, 32], (64, 32)), (Literal[1, 2], 2, 2), (float | None, None, None)],
+)
+def test_fields_that_a_user_adds_may_have_ordinary_types(hint, value, expected):
+    assert repr(sac.checked("new", value, hint)) == repr(expected)
+    with pytest.raises(sac.Refusal, match="--new must be"):
+        sac.checked("new", "text", hint)
