@@ -34,6 +34,7 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
 import time
 import traceback
 import uuid
@@ -859,7 +860,7 @@ class Run(ExitStack):
     def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
         with suppress(*[OSError] if error else []):  # on a full disk the logs fail to close too
             super().__exit__(kind, error, trace)
-        if isinstance(error, Stopped | Fault):
+        if isinstance(error, Stopped | Fault | OSError):
             command = sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.path)])
             print(f"To resume from the last checkpoint:\n  {shlex.join(command)}", flush=True)
 
@@ -951,6 +952,8 @@ class Run(ExitStack):
 
 
 def main() -> None:
+    # TensorBoard's thread hands its write errors to ours, so one report is enough.
+    threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
     try:
         train(parse_args())
     except (Refusal, Fault, OSError) as error:
@@ -958,6 +961,8 @@ def main() -> None:
         sys.exit(2 if isinstance(error, Refusal) else 1)
     except Stopped as stop:
         sys.exit(128 + stop.args[0])
+    except KeyboardInterrupt:  # during start-up, with nothing to save
+        sys.exit(128 + signal.SIGINT)
 
 
 # --- end common block: run folder ---
@@ -1601,6 +1606,7 @@ def train(args: Args) -> dict[str, Any]:
                     mark()
                     if run.checkpoint_due() or run.env_steps == total_steps:
                         replay.save(run)
+            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
             result = run.finish(score(args.final_eval_goals))
         except Stopped:
             replay.save(run)

@@ -3,11 +3,14 @@
 import errno
 import json
 import os
+import pty
+import resource
 import shlex
 import shutil
 import signal
 import subprocess
 import sys
+import termios
 
 import numpy as np
 import psutil
@@ -213,6 +216,15 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, 
     assert all(weights.tolist() == uninterrupted[0]["learner"][f"actor.{name}"] for name, weights in policy.items())
 
 
+def test_a_log_that_cannot_grow_ends_the_run_with_the_cause(tmp_path):
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, 20_000))
+
+    process = start(tmp_path, "--total-timesteps", "1e7", "--eval-every", 0, preexec_fn=limit_file_size)
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 1 and "File too large" in output and "Traceback" not in output
+
+
 def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = (run / "checkpoint.pt").read_bytes()
     monkeypatch.setattr(sac.Replay, "reward_scales", lambda self: torch.full((2,), np.nan))
@@ -229,9 +241,6 @@ def test_tracking_offline(tmp_path):
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):
-    import pty
-    import termios
-
     near, far = pty.openpty()
     termios.tcsetwinsize(far, (24, 120))
     subprocess.run([sys.executable, SCRIPT, *TINY, "--run-dir", tmp_path], stdout=far, stderr=far, check=True)
