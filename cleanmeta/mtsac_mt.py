@@ -757,6 +757,14 @@ def describe_run(train_tasks: list[str], test_tasks: list[str], goals: list[np.n
     }
 
 
+def task_metrics(names: list[str], task_ids: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> dict[str, float]:
+    row = {"charts/success": solved.mean(), "charts/episodic_return": returns.mean()}
+    for task in np.unique(task_ids):
+        row[f"success/{names[task]}"] = solved[task_ids == task].mean()
+        row[f"return/{names[task]}"] = returns[task_ids == task].mean()
+    return {tag: float(value) for tag, value in row.items()}
+
+
 class Run(ExitStack):
     """A run's folder, logs and progress display. Inside `with`, a stop signal or a fault ends the run cleanly."""
 
@@ -970,24 +978,13 @@ def main() -> None:
 # --- begin common block: episode store ---
 
 
-def total_memory(device: torch.device) -> int:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    with suppress(OSError, ValueError):
-        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
-    return memory
-
-
 class EpisodeStore:
     """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
 
     def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
         self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
         self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
-        if self.nbytes > total_memory(device):
-            needed, present = self.nbytes / 1e9, total_memory(device) / 1e9
-            raise Refusal(f"replay needs {needed:,.1f} GB, but memory on {device} is {present:.1f} GB; lower --buffer-size")
+        check_memory(self.nbytes, device, "replay", "--buffer-size")
         self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
         self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
 
@@ -1024,6 +1021,16 @@ class EpisodeStore:
 # --- end common block: episode store ---
 
 # --- begin common block: accelerator ---
+
+
+def check_memory(nbytes: int, device: torch.device, user: str, flag: str) -> None:
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    with suppress(OSError, ValueError):
+        memory = min(memory, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    if nbytes > memory:
+        raise Refusal(f"{user} needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {flag}")
 
 
 def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> Callable[..., Any]:
@@ -1513,14 +1520,6 @@ def play_round(
     observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
     episodes = {"obs": torch.stack(observations, 1), "action": torch.stack(actions, 1), "reward": torch.stack(rewards, 1)}
     return episodes, solved, returns
-
-
-def task_metrics(names: list[str], task_ids: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> dict[str, float]:
-    row = {"charts/success": solved.mean(), "charts/episodic_return": returns.mean()}
-    for task in np.unique(task_ids):
-        row[f"success/{names[task]}"] = solved[task_ids == task].mean()
-        row[f"return/{names[task]}"] = returns[task_ids == task].mean()
-    return {tag: float(value) for tag, value in row.items()}
 
 
 def check_settings(args: Args, num_tasks: int) -> None:
