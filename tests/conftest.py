@@ -5,6 +5,8 @@ import sys
 import time
 from pathlib import Path
 
+import metaworld
+import numpy as np
 import pytest
 import torch
 
@@ -18,6 +20,7 @@ TINY = (
     "--actor-width 16 --critic-width 16 --steps-per-update 10 --buffer-size 400 --eval-every 240 --eval-goals 1 "
     "--final-eval-goals 2 --eval-episode-length 12 --envs-per-task 2 --device cpu"
 ).split()
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 os.environ["WANDB_MODE"] = "offline"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
@@ -61,6 +64,34 @@ def learned(folder):
         return value.tolist() if isinstance(value, torch.Tensor) else value
 
     return plain(torch.load(folder / "checkpoint.pt", weights_only=True)["state"])
+
+
+def compile_and_count_graphs(monkeypatch):
+    """Makes torch.compile skip code generation. Returns a list that collects the graphs."""
+    torch.compiler.reset()
+    compile_, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
+    return graphs
+
+
+def score_on_stock_metaworld(agent, name):
+    """Success over ten goals and the mean return over five, in 150-step episodes."""
+    env, solved, returns = metaworld.ALL_V3_ENVIRONMENTS[name](), [], []
+    for goal in metaworld.MT1(name, seed=42).train_tasks[:10]:
+        env.set_task(goal)
+        obs, steps = env.reset()[0], []
+        agent.reset(np.ones(1, bool))
+        for _ in range(150):
+            obs, reward, _, _, info = env.step(agent.eval_action(np.append(obs, 1)[None])[0])
+            steps.append((reward, info["success"]))
+        returns.append(sum(float(reward) for reward, _ in steps))
+        solved.append(any(success for _, success in steps))
+    return np.mean(solved), np.mean(returns[:5])
 
 
 @pytest.fixture(scope="session")

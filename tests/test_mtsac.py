@@ -6,18 +6,16 @@ import shutil
 import subprocess
 import sys
 
-import metaworld
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, learned, train
+from conftest import ROOT, compile_and_count_graphs, learned, needs_cuda, score_on_stock_metaworld, train
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import mtsac_mt as sac
 
 CPU = torch.device("cpu")
 PRESETS = ["fast", "reference"]
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 def small(preset="fast", **changes):
@@ -199,15 +197,7 @@ def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
 @pytest.mark.parametrize("amp", [False, True])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
-    torch.compiler.reset()
-    compile_, graphs = torch.compile, []
-
-    def backend(graph, inputs):
-        graphs.append(graph)
-        return torch._dynamo.lookup_backend("aot_eager")(graph, inputs)
-
-    monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
-    weights = []
+    graphs, weights = compile_and_count_graphs(monkeypatch), []
     for compiled in (True, False):
         args = small(preset, compile=compiled, amp=amp)
         learner = sac.Learner(3, args, filled_replay(args), CPU)
@@ -283,14 +273,5 @@ def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(
     assert result["success"] >= 0.7
 
     shutil.copytree(run, shipped, ignore=lambda _, names: set(names) - {"config.json", "policy.pt"})
-    agent, env, solved, returns = sac.load_agent(shipped), metaworld.ALL_V3_ENVIRONMENTS[name](), [], []
-    for goal in metaworld.MT1(name, seed=42).train_tasks[:10]:
-        env.set_task(goal)
-        obs, steps = env.reset()[0], []
-        agent.reset(np.ones(1, bool))
-        for _ in range(150):
-            obs, reward, _, _, info = env.step(agent.eval_action(np.append(obs, 1)[None])[0])
-            steps.append((reward, info["success"]))
-        returns.append(sum(float(reward) for reward, _ in steps))
-        solved.append(any(success for _, success in steps))
-    assert (np.mean(solved), np.mean(returns[:5])) == pytest.approx((result["success"], result["return"]), abs=0.01)
+    score = score_on_stock_metaworld(sac.load_agent(shipped), name)
+    assert score == pytest.approx((result["success"], result["return"]), abs=0.01)
