@@ -340,7 +340,7 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
         from_file = checked_settings({name: value for name, value in read_json(Path(path)).items() if name != "run"})
     chosen = with_flags(from_file)
     if chosen.benchmark.lower() != from_file.get("benchmark", chosen.benchmark).lower():
-        from_file.pop("tasks", None)  # they belong to the file's benchmark
+        from_file = {name: value for name, value in from_file.items() if name not in ("tasks", "test_tasks")}  # not this one's
         chosen = with_flags(from_file)
     preset = preset_settings(chosen.preset, len(resolve_tasks(chosen, SUITES)[1]))
     return resolve_tasks(with_flags(preset | from_file), SUITES)[0]
