@@ -49,7 +49,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, Self, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin, get_type_hints
 
 import mujoco
 import numpy as np
@@ -96,13 +96,13 @@ class Args:
 
     benchmark: str = "mt50"
     """mt1, mt10, mt25, mt50, or the name of one task"""
-    total_timesteps: Count = 8_000_000
+    total_timesteps: Count = 6_000_000
     """the budget, rounded up to whole rounds; raising it extends a finished run"""
     episode_length: Horizon = 150
     """steps in a training episode"""
     envs_per_task: Count = 4
     """episodes of each task in a round"""
-    eval_every: CountOrZero = 1_000_000
+    eval_every: CountOrZero = 750_000
     """steps between evaluations; 0 for none but the final one"""
     eval_goals: GoalCount = 2
     """goals per task in those evaluations"""
@@ -151,8 +151,6 @@ class Args:
     """what the networks see: scaled relative positions and movements, or the observation as it is"""
     action_repeat: Horizon = 3
     """steps for which each action is held"""
-    noise_correlation: Fraction = 0.5
-    """correlation between the exploration noise of consecutive actions"""
 
     # Networks
     network: Literal["layernorm", "garage"] = "layernorm"
@@ -167,7 +165,7 @@ class Args:
     """observations that the inference network sees, one per action"""
     encoder_layers: tuple[Count, ...] = ()
     """widths of the encoder's hidden layers; with none, it is a table"""
-    policy_layers: tuple[Count, ...] = (128, 128)
+    policy_layers: tuple[Count, ...] = (256, 256)
     """widths of the policy's hidden layers"""
     inference_layers: tuple[Count, ...] = (64,)
     """widths of the inference network's hidden layers"""
@@ -177,7 +175,7 @@ class Args:
     """a value network with outputs normalised per task, or a ridge regression"""
 
     # Updates
-    ent_coef: NonNegative = 1e-3
+    ent_coef: NonNegative = 0.01
     """the weight of the policy's entropy in each step's reward"""
     inference_coef: NonNegative = 1e-4
     """the weight of the latent's log-likelihood under the inference network in each step's reward"""
@@ -212,7 +210,6 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             eval_goals=5,
             features="raw",
             action_repeat=1,
-            noise_correlation=0.0,
             network="garage",
             latent_size=6 if num_tasks > 10 else 4,
             max_action_std=1e3,
@@ -233,9 +230,9 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     if num_tasks > 10:
         return {}
     return dict(
-        total_timesteps=3_000_000,
+        total_timesteps=2_400_000,
         envs_per_task=math.ceil(60 / num_tasks),
-        eval_every=300_000,
+        eval_every=200_000,
         eval_goals=math.ceil(20 / num_tasks),
     )
 
@@ -1168,10 +1165,10 @@ class GaussianMlp(nn.Module):
         super().__init__()
         self.net = mlp(inputs, widths, 2 * size, args)
         self.log_max_std, self.std_offset = math.log(max_std), math.log(first_std / (max_std - first_std))
-        self.head: Any = self.net[-1]
+        self.head = cast(nn.Linear, self.net[-1])
         if args.network == "layernorm":  # start near a mean of 0
-            self.head.weight.data *= 0.05
-            self.head.bias.data *= 0
+            self.head.weight.data.mul_(0.05)
+            self.head.bias.data.zero_()
 
     def forward(self, inputs: Tensor) -> Gaussian:
         mean, raw_std = self.net(inputs).float().chunk(2, -1)
@@ -1253,7 +1250,7 @@ class ValueNetwork(nn.Module):
         """Moves the units towards those of the new returns, and the heads so that no prediction changes."""
         mean = self.mean.lerp(returns.mean(1, keepdim=True), 0.2)
         std = self.std.square().lerp((returns - mean).square().mean(1, keepdim=True), 0.2).sqrt().clamp(min=1e-3)
-        self.weight *= (self.std / std)[..., None]
+        self.weight.mul_((self.std / std)[..., None])
         self.bias[:] = (self.bias * self.std + self.mean - mean) / std
         self.mean[:], self.std[:] = mean, std
 
@@ -1327,7 +1324,10 @@ class Rollout:
             self.obs[task[..., None], episode[..., None], self.windows[step]],
             self.latent_noise[task, episode],
             self.latent[task, episode],
-            *(array[task, episode, step] for array in (self.action, self.log_prob, self.advantage, self.value_target)),
+            self.action[task, episode, step],
+            self.log_prob[task, episode, step],
+            self.advantage[task, episode, step],
+            self.value_target[task, episode, step],
             self.discounts[step],
         )
 
@@ -1456,12 +1456,11 @@ def play_round(
     """Plays the episodes that begin at `obs`, task by task, into `rollout`. Returns their successes and their returns."""
     episodes, solved, returns = rollout.reward.shape[:2], np.zeros(len(obs), bool), np.zeros(len(obs))
     rollout.latent[:] = policy.latents(rollout.task, rollout.latent_noise.normal_())
-    noise = torch.randn_like(rollout.action[:, :, 0])
     rollout.obs[:, :, 0] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)
     for index, step in enumerate(range(0, args.episode_length, args.action_repeat)):
         repeat = min(args.action_repeat, args.episode_length - step)
-        noise = args.noise_correlation * noise + math.sqrt(1 - args.noise_correlation**2) * torch.randn_like(noise)
-        rollout.action[:, :, index] = action = policy.actions(rollout.obs[:, :, index], rollout.latent).at(noise)
+        actions = policy.actions(rollout.obs[:, :, index], rollout.latent)
+        rollout.action[:, :, index] = action = actions.at(torch.randn_like(actions.mean))
         envs.step_async(action.clamp(-1, 1).flatten(0, 1).cpu().numpy(), repeat)
         obs, reward, success = envs.step_wait()
         rollout.obs[:, :, index + 1] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)

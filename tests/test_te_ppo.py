@@ -270,7 +270,7 @@ def test_a_signal_in_the_middle_of_an_update_loses_only_that_round(finished, tmp
 
 @pytest.mark.parametrize(
     "flags",
-    ["--features raw", "--action-repeat 1", "--noise-correlation 0.9", "--network garage", "--baseline linear", "--amp"],
+    ["--features raw", "--action-repeat 1", "--network garage", "--baseline linear", "--amp"],
 )
 def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
     assert train(tmp_path, *flags.split())["env_steps"] == 240
