@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
 from .published import PUBLISHED
-from .runs import Group
+from .runs import SPLITS, Group, by_split
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 X_LABELS = {"env_steps": "Environment steps", "wall_seconds": "Minutes"}
@@ -30,17 +30,20 @@ def curves(group: Group, x_key: str, task: str | None = None) -> tuple[np.ndarra
     return x / (60 if x_key == "wall_seconds" else 1), 100 * np.array([np.interp(x, *seed) for seed in seeds])
 
 
+def draw_band(axes: Axes, x: np.ndarray, success: np.ndarray, index: int, group: Group, marked: slice) -> None:
+    colour, dashes = colormaps["tab10"](index % 10), ("-", "--", "-.")[index // 10 % 3]
+    label = textwrap.fill(f"{group.label} ({len(success)} seed{'s' * (len(success) > 1)})", 80)
+    axes.plot(x, success.mean(0), dashes, color=colour, label=" " + label, marker="o", markersize=3, markevery=marked)
+    axes.fill_between(x, success.min(0), success.max(0), color=colour, alpha=0.15, linewidth=0)
+    axes.set_ylim(-2, 102)
+    axes.grid(alpha=0.25)
+
+
 def draw(axes: Axes, groups: list[Group], x_key: str, task: str | None = None) -> None:
     for index, group in enumerate(groups):
-        if task is not None and task not in group.tasks:
-            continue
-        x, success = curves(group, x_key, task)
-        colour, dashes = colormaps["tab10"](index % 10), ("-", "--", "-.")[index // 10 % 3]
-        label = textwrap.fill(f"{group.label} ({len(success)} seed{'s' * (len(success) > 1)})", 80)
-        axes.plot(x, success.mean(0), dashes, color=colour, label=" " + label, marker="o", markersize=3, markevery=[-1])
-        axes.fill_between(x, success.min(0), success.max(0), color=colour, alpha=0.15, linewidth=0)
-    axes.set(ylim=(-2, 102), xlim=(0, None))
-    axes.grid(alpha=0.25)
+        if task is None or task in group.tasks:
+            draw_band(axes, *curves(group, x_key, task), index, group, marked=slice(-1, None))
+    axes.set_xlim(0, None)
     if x_key == "env_steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
@@ -51,9 +54,9 @@ def overall_figure(groups: list[Group], benchmark: str) -> Figure:
     for axes, (x_key, x_label) in zip(panels, X_LABELS.items(), strict=True):
         draw(axes, groups, x_key)
         axes.set_xlabel(x_label)
-        for method, success, steps in PUBLISHED.get(benchmark, []):
+        for method, success, steps, *_ in PUBLISHED.get(benchmark, []):
             axes.axhline(100 * success, color="0.4", linestyle=":", linewidth=1, zorder=1)
-            text = f"{method}, published, {steps} steps"
+            text = f"{method}, published" + f", {steps} steps" * bool(steps) + ", test split" * benchmark.startswith("ml")
             axes.text(
                 0.99, 100 * success - 1, text, transform=axes.get_yaxis_transform(), ha="right", va="top", color="0.3", size=7
             )
@@ -80,11 +83,28 @@ def per_task_figure(groups: list[Group]) -> Figure:
     return figure
 
 
+def per_episode_figure(groups: list[Group]) -> Figure:
+    figure = Figure(figsize=(7, 3.2 + 0.2 * len(groups)), layout="constrained")
+    panels = figure.subplots(1, 2, sharey=True)
+    for axes, split in zip(panels, SPLITS, strict=True):
+        for index, group in enumerate(groups):
+            success = 100 * np.array([result[split]["by_episode"] for result in group.results])
+            draw_band(axes, np.arange(success.shape[1]) + 1, success, index, group, marked=slice(None))
+        axes.set(title=f"{split.title()} split", xlabel="Episode of the trial")
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+    panels[0].set_ylabel("Success (%)")
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", frameon=False)
+    return figure
+
+
 def save_figures(groups: list[Group], folder: Path, formats: tuple[str, ...] = ("png", "pdf"), prefix: str = "") -> None:
-    """Two figures for each benchmark: BENCHMARK-success and BENCHMARK-tasks."""
+    """For each benchmark BENCHMARK-success and BENCHMARK-tasks, and in meta-RL BENCHMARK-episodes."""
     with rc_context(STYLE):
         for benchmark in dict.fromkeys(str(group.settings["benchmark"]) for group in groups):
             members = [group for group in groups if group.settings["benchmark"] == benchmark]
-            for name, figure in (("success", overall_figure(members, benchmark)), ("tasks", per_task_figure(members))):
+            figures = {"success": overall_figure(by_split(members), benchmark), "tasks": per_task_figure(by_split(members))}
+            if with_trials := [group for group in members if group.has_splits]:
+                figures["episodes"] = per_episode_figure(with_trials)
+            for name, figure in figures.items():
                 for suffix in formats:
                     figure.savefig(folder / (prefix + re.sub(r"[^\w-]", "_", benchmark) + f"-{name}.{suffix}"), dpi=110)

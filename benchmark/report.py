@@ -16,7 +16,7 @@ import numpy as np
 
 from .errors import command
 from .intervals import Estimate, estimate, interquartile_mean
-from .runs import Group, Run, find_runs, group_runs
+from .runs import Group, Run, by_split, find_runs, group_runs
 from .tables import Cell, Table
 
 SUFFIXES = {"terminal": "txt", "markdown": "md", "csv": "csv", "latex": "tex"}
@@ -48,6 +48,17 @@ def task_table(groups: list[Group]) -> Table:
     return Table(["Task", *(group.label for group in groups)], [[task, *(mean.get(task) for mean in means)] for task in tasks])
 
 
+def episode_table(groups: list[Group]) -> Table:
+    """Success in each episode of a meta-RL trial."""
+    rows: list[list[Cell]] = []
+    for group in groups:
+        if group.has_splits:
+            rows.append([group.label, *map(Estimate, np.mean([result["by_episode"] for result in group.results], 0).tolist())])
+    width = max(map(len, rows), default=1)
+    padded = [row + [None] * (width - len(row)) for row in rows]
+    return Table(["Experiment", *(f"Episode {episode} (%)" for episode in range(1, width))], padded)
+
+
 def seed_table(groups: list[Group]) -> Table:
     rows: list[list[Cell]] = [
         [group.label, run.config.get("seed"), Estimate(result["success"]), round(result["wall_seconds"] / 60, 2)]
@@ -65,7 +76,10 @@ def report(folders: list[Path], out: Path | None, style: str = "terminal") -> in
     """Prints the tables, and writes all formats and the figures to `out`. Returns 1 if a run is damaged or none is done."""
     runs = find_runs(folders)
     groups = group_runs(runs)
-    tables = {"summary": summary_table(groups), "seeds": seed_table(groups), "tasks": task_table(groups)}
+    parts = by_split(groups)
+    tables = {"summary": summary_table(parts), "seeds": seed_table(parts), "tasks": task_table(parts)}
+    if any(group.has_splits for group in groups):
+        tables["episodes"] = episode_table(parts)
     tables["not-counted"] = left_out_table(runs)
     if style == "csv":  # one table, so that the output is one valid file
         print(tables["summary"].csv(), end="")

@@ -4,13 +4,14 @@ import json
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from .errors import UserError
 
 NEWEST_FORMAT = 1
+SPLITS = "train", "test"  # in a meta-RL evaluation, each holds success, by_task and by_episode
 LAUNCH_RECORD, LAUNCH_LOG = "launch.json", "output.log"  # what the launcher adds to a run folder
 # Settings that do not tell one experiment from another. The final evaluation's are in its protocol.
 INCIDENTAL = {"run", "seed", "config", "run_dir", "num_workers", "torch_threads", "device", "compile", "track"}
@@ -46,6 +47,10 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config
 
 
+def is_meta_rl(config: dict[str, Any]) -> bool:
+    return str(config["benchmark"]).startswith("ml")
+
+
 def parse_evaluation(text: bytes | str, where: str) -> dict[str, Any]:
     def within(value: Any, high: float) -> bool:
         return type(value) in (int, float) and 0 <= value <= high
@@ -57,6 +62,14 @@ def parse_evaluation(text: bytes | str, where: str) -> dict[str, Any]:
     by_task = row.get("by_task")
     if not isinstance(by_task, dict) or not by_task or not all(within(value, 1) for value in by_task.values()):
         raise DamagedFile(f"{where} has no valid by_task")
+    for split in SPLITS if row.keys() & set(SPLITS) else ():
+        scores = row[split] if isinstance(row.get(split), dict) else {}
+        by_task, by_episode = scores.get("by_task"), scores.get("by_episode")
+        complete = isinstance(by_task, dict) and by_task and isinstance(by_episode, list) and by_episode
+        if not complete or not all(
+            within(x, 1) for x in [scores.get("success"), *scores["by_task"].values(), *scores["by_episode"]]
+        ):
+            raise DamagedFile(f"{where} has no valid {split} split")
     return row
 
 
@@ -141,6 +154,22 @@ class Group:
     def tasks(self) -> list[str]:
         return list(self.results[0]["by_task"])
 
+    @property
+    def has_splits(self) -> bool:
+        return all("train" in result for result in self.results)
+
+    def split(self, name: str) -> "Group":
+        """The same meta-RL runs, as if that split were all that they had been scored on."""
+        runs = [
+            replace(run, evals=[row | row[name] for row in run.evals if name in row], result=result | result[name])
+            for run, result in zip(self.runs, self.results, strict=True)
+        ]
+        return Group(self.settings, runs, f"{self.label}, {name} split")
+
+
+def by_split(groups: list[Group]) -> list[Group]:
+    return [part for group in groups for part in (map(group.split, SPLITS) if group.has_splits else [group])]
+
 
 def group_runs(runs: list[Run]) -> list[Group]:
     groups: dict[str, Group] = {}
@@ -165,7 +194,8 @@ def label_groups(groups: list[Group]) -> None:
 
     def title(group: Group) -> str:
         tasks = group.settings.get("tasks") or []
-        return f"{group.settings.get('exp_name', 'run')} {tasks[0] if len(tasks) == 1 else group.settings['benchmark']}"
+        name = f"{group.settings.get('exp_name', 'run')} {tasks[0] if len(tasks) == 1 else group.settings['benchmark']}"
+        return name + " (goal shown)" * bool(group.settings.get("show_goal"))
 
     for group in groups:
         namesakes = [other.settings for other in groups if title(other) == title(group)]

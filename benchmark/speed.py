@@ -15,11 +15,14 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import metaworld
 import torch
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import te_ppo_mt50 as ppo
 
 from .errors import command
 from .speed_simulation import expert_step_seconds, random_steps_per_second
@@ -47,29 +50,30 @@ def envpool() -> Rows:
     if not importlib.util.find_spec("envpool"):
         print("Skipping EnvPool, which is optional: pip install envpool")
         return
-    lean, peer = (random_steps_per_second("mt10", simulator) for simulator in ("lean", "envpool"))
+    lean, peer = (random_steps_per_second(sac.SUITES["mt10"], simulator) for simulator in ("lean", "envpool"))
     yield row("Simulation, MT10, random actions", lean, peer, "steps/s", "EnvPool")
 
 
-def training(benchmark: str, steps: int) -> Rows:
-    name, cores = benchmark.upper(), sac.usable_cores()
-    run = watch_training(Path(sac.__file__), ["--benchmark", benchmark, "--device", "cpu", "--total-timesteps", str(steps)])
-    stock = random_steps_per_second(benchmark, "stock")
+def training(method: str, script: Any, benchmark: str, steps: int) -> Rows:
+    name, cores = f"{method}, {benchmark.upper()}", sac.usable_cores()
+    run = watch_training(Path(script.__file__), ["--benchmark", benchmark, "--device", "cpu", "--total-timesteps", str(steps)])
+    stock = random_steps_per_second(script.SUITES[benchmark], "stock")
     yield row(f"Training, {name}", run.steps_per_second, stock, "steps/s", "stock with no learning")
     yield row(f"Cores at work, {name}", run.busy_cores, cores, "cores", "usable")
     yield [f"Memory of all processes, {name}", f"{run.peak_bytes / 1e9:.2f} GB", "", ""]
-    if benchmark == "mt10":
+    if script is sac and benchmark == "mt10":
         started = time.perf_counter()
         metaworld.MT10()
-        yield row(
-            "Command to first step, MT10", run.seconds_to_first_step, time.perf_counter() - started, "s", "metaworld.MT10()"
-        )
+        seconds = time.perf_counter() - started
+        yield row(f"Command to first step, {name}", run.seconds_to_first_step, seconds, "s", "metaworld.MT10()")
 
 
 def update() -> Rows:
     flags = ["--preset", "reference", "--device", "cpu"]
     speed = update_flops(flags) / update_seconds(flags, updates=20)
-    yield row("Reference preset's update, MT10", speed / 1e9, matmul_flops_per_second() / 1e9, "GFLOP/s", "a 2048² product")
+    yield row(
+        "Reference preset's update, MT-SAC, MT10", speed / 1e9, matmul_flops_per_second() / 1e9, "GFLOP/s", "a 2048² product"
+    )
 
 
 def replay() -> Rows:
@@ -78,7 +82,7 @@ def replay() -> Rows:
         ["--benchmark", "mt50", "--device", "cpu", "--buffer-size"],
     )
     large, default = (1 / update_seconds([*flags, str(factor * size)], updates=400) for factor in (10, 1))
-    yield row("Updates with ten times the replay, MT50", large, default, "per s", "the default replay")
+    yield row("Updates with ten times the replay, MT-SAC, MT50", large, default, "per s", "the default replay")
 
 
 def cuda() -> Rows:
@@ -90,14 +94,22 @@ def cuda() -> Rows:
         eager = 1 / update_seconds(flags, updates=500)
         for options in (["--compile"], ["--compile", "--amp"]):
             speed = 1 / update_seconds(flags + options, updates=500)
-            yield row(f"Updates on a GPU, {preset} preset, {' '.join(options)}", speed, eager, "per s", "eager")
+            yield row(f"Updates on a GPU, MT-SAC, {preset} preset, {' '.join(options)}", speed, eager, "per s", "eager")
+    for method, script in (("TE-PPO", ppo), ("RL²", rl2)):
+        flags = ["--device", "cuda", "--total-timesteps", "240000"]
+        eager, speed = (
+            watch_training(Path(str(script.__file__)), flags + more).steps_per_second for more in ([], ["--compile"])
+        )
+        yield row(f"Training on a GPU, {method}, --compile", speed, eager, "steps/s", "eager")
 
 
 SECTIONS = {
     "wrapper": wrapper,
     "envpool": envpool,
-    "mt10": lambda: training("mt10", 90_000),
-    "mt50": lambda: training("mt50", 180_000),
+    "mt10": lambda: training("MT-SAC", sac, "mt10", 150_000),
+    "mt50": lambda: training("MT-SAC", sac, "mt50", 300_000),
+    "te-ppo": lambda: training("TE-PPO", ppo, "mt10", 180_000),
+    "rl2": lambda: training("RL²", rl2, "ml10", 72_000),
     "update": update,
     "replay": replay,
     "cuda": cuda,
@@ -107,7 +119,7 @@ SECTIONS = {
 @command
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all, in about 4 minutes")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS), help="default: all, in about 8 minutes")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the rows and the hardware to this file")
     args = parser.parse_args()
     if args.json and not args.json.parent.is_dir():

@@ -1,22 +1,16 @@
 """Speeds of simulation alone, on one core: stock Meta-World, the lean simulator, bare physics and EnvPool."""
 
-import pickle
 import time
 import warnings
 from typing import Any
 
-import metaworld
 import mujoco
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
 from cleanmeta import mtsac_mt as common
 
-
-def stock_env(name: str, goal: np.ndarray) -> Any:
-    env = metaworld.ALL_V3_ENVIRONMENTS[name]()
-    env.set_task(metaworld.Task(name, pickle.dumps({"env_cls": type(env), "rand_vec": goal, "partially_observable": False})))
-    return env
+from .stock import stock_env
 
 
 def expert_step_seconds(steps: int) -> dict[str, float]:
@@ -54,10 +48,9 @@ def expert_step_seconds(steps: int) -> dict[str, float]:
     return {name: total / (steps * len(names)) for name, total in seconds.items()}
 
 
-def random_steps_per_second(benchmark: str, simulator: str) -> float:
+def random_steps_per_second(names: list[str], simulator: str) -> float:
     """One 500-step episode of random actions on each task, its reset included. `simulator` is stock, lean or envpool."""
-    names, seconds = common.SUITES[benchmark], 0.0
-    actions = np.random.default_rng(0).uniform(-1, 1, (500, 4)).astype(np.float32)
+    actions, seconds = np.random.default_rng(0).uniform(-1, 1, (500, 4)).astype(np.float32), 0.0
     for name, task, goals in zip(names, *common.make_tasks(names, 42, show_goal=True, one_stream=True), strict=True):
         if simulator == "lean":
             started, episode = time.perf_counter(), task.reset(goals[0])

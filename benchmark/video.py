@@ -12,7 +12,7 @@ import argparse
 import importlib.util
 import math
 import os
-import pickle
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +21,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .errors import UserError, command
 from .rendering import choose_backend
-from .runs import read_config
+from .runs import is_meta_rl, read_config
 from .scripts import load_agent
 
 STEPS_PER_SECOND, STEPS_AFTER_SUCCESS = 80, 15
@@ -32,7 +32,8 @@ def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("run", type=Path, metavar="RUN", help="a run folder")
     parser.add_argument("--out", type=Path, help="default: RUN/videos")
-    parser.add_argument("--tasks", nargs="+", help="default: all of the run's")
+    parser.add_argument("--tasks", nargs="+", help="default: all in the split")
+    parser.add_argument("--split", choices=["train", "test"], help="meta-RL films a trial's last episode; default: test")
     parser.add_argument("--goal", type=int, default=0, help="which of the 50 goals; default: 0")
     parser.add_argument("--goal-seed", type=int, help="default: the run's own")
     parser.add_argument(
@@ -52,24 +53,16 @@ def parse() -> argparse.Namespace:
     return args
 
 
-def film(
-    agent: Any, name: str, one_hot: np.ndarray, goal: np.ndarray, args: argparse.Namespace
-) -> list[tuple[Image.Image, bool]]:
-    """One episode's frames, each with whether the task had been solved by then."""
-    import metaworld
+def film(env: Any, episode: Iterator[bool], args: argparse.Namespace) -> list[tuple[Image.Image, bool]]:
+    """The frames of an episode that yields after each step, each with whether the task had been solved by then."""
     import mujoco
 
-    env = metaworld.ALL_V3_ENVIRONMENTS[name](width=args.size, height=args.size)
-    task = {"env_cls": type(env), "rand_vec": goal, "partially_observable": False}
-    env.set_task(metaworld.Task(name, pickle.dumps(task)))
-    obs, frames, solved_at = env.reset()[0], [], math.inf
+    frames, solved_at = [], math.inf
     env.model.vis.quality.offsamples = 0  # software rendering is slow enough without these three
-    agent.reset(np.ones(1, bool))
     with mujoco.Renderer(env.model, args.size, args.size) as renderer:
         renderer.scene.flags[[mujoco.mjtRndFlag.mjRND_SHADOW.value, mujoco.mjtRndFlag.mjRND_REFLECTION.value]] = 0
-        for step in range(args.steps):
-            obs, _, _, _, info = env.step(np.asarray(agent.eval_action(np.hstack([obs, one_hot])[None])[0], np.float32))
-            solved_at = min(solved_at, step if info["success"] else math.inf)
+        for step, success in enumerate(episode):
+            solved_at = min(solved_at, step if success else math.inf)
             last = step in (solved_at + STEPS_AFTER_SUCCESS, args.steps - 1)
             if step % args.frame_every == 0 or last:
                 renderer.update_scene(env.data, args.camera)
@@ -117,19 +110,25 @@ def save(frames: list[Image.Image], path: Path, frames_per_second: float) -> Non
 def main() -> None:
     args = parse()
     config = read_config(args.run)
-    names = config["run"]["train_tasks"]
-    if unknown := set(args.tasks or []) - set(names):
-        raise UserError(f"the run did not train on {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
+    split = args.split or ("test" if is_meta_rl(config) else "train")
     os.environ["MUJOCO_GL"] = choose_backend()
-    from .task_sets import tasks_and_goals  # imports mujoco, which reads the backend
+    from .stock import last_episode_of_trial, multi_task_episode, stock_env  # imports mujoco, which reads the backend
+    from .task_sets import task_set
 
-    goals = tasks_and_goals(config, config["goal_seed"] if args.goal_seed is None else args.goal_seed)[1]
+    show_goal = config.get("show_goal", not is_meta_rl(config))
+    names, _, goals = task_set(config, split, config["goal_seed"] if args.goal_seed is None else args.goal_seed, show_goal)
+    if unknown := set(args.tasks or []) - set(names):
+        raise UserError(f"the run's {split} split lacks {', '.join(sorted(unknown))}; choose from {', '.join(names)}")
     agent, out = load_agent(args.run, config, args.script), args.out or args.run / "videos"
     out.mkdir(parents=True, exist_ok=True)
     tiles, speed = [], STEPS_PER_SECOND / args.frame_every
     for name in args.tasks or names:
         index = names.index(name)
-        frames = film(agent, name, np.eye(len(names))[index], goals[index][args.goal], args)
+        env = stock_env(name, goals[index][args.goal], show_goal, width=args.size, height=args.size)
+        if is_meta_rl(config):
+            frames = film(env, last_episode_of_trial(agent, env, config.get("k", 3)), args)
+        else:
+            frames = film(env, multi_task_episode(agent, env, np.eye(len(names))[index]), args)
         save([captioned(frame, name, solved, args.size) for frame, solved in frames], out / f"{name}.{args.format}", speed)
         tiles.append([captioned(frame, name, solved, args.size // 2) for frame, solved in frames])
         print(f"{name}: {'solved' if frames[-1][1] else f'not solved in {args.steps} steps'}", flush=True)

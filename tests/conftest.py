@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import rl2_transformer_ml as rl2
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "cleanmeta" / "mtsac_mt.py"
@@ -19,6 +20,13 @@ TINY = (
     "--tasks reach-v3 push-v3 --episode-length 20 --total-timesteps 800 --learning-starts 80 --batch-size 16 "
     "--actor-width 16 --critic-width 16 --steps-per-update 10 --buffer-size 400 --eval-every 240 --eval-goals 1 "
     "--final-eval-goals 2 --eval-episode-length 12 --envs-per-task 2 --device cpu"
+).split()
+# Rounds of 96 steps.
+TINY_META_RL = (
+    "--tasks reach-v3 push-v3 --test-tasks window-close-v3 --k 2 --episode-length 12 --envs-per-task 2 --total-timesteps 384 "
+    "--batch-size 4 --max-seq-len 4 --memory-size 16 --memory-layers 1 --token-layers --actor-width 16 --critic-width 16 "
+    "--steps-per-update 24 --buffer-size 240 --eval-every 192 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 "
+    "--device cpu"
 ).split()
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -29,6 +37,10 @@ torch.set_num_threads(1)
 
 def train(folder, *flags):
     return sac.train(sac.parse_args([*TINY, "--run-dir", str(folder), *map(str, flags)]))
+
+
+def train_meta_rl(folder, *flags):
+    return rl2.train(rl2.parse_args([*TINY_META_RL, "--run-dir", str(folder), *map(str, flags)]))
 
 
 def start(folder, *flags, **options):
@@ -99,4 +111,10 @@ def finished(tmp_path_factory):
     """A finished tiny run. Copy it before changing it."""
     folder = tmp_path_factory.mktemp("finished") / "run"
     train(folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def finished_meta_rl(tmp_path_factory):
+    train_meta_rl(folder := tmp_path_factory.mktemp("finished") / "run")
     return folder

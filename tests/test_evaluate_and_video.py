@@ -51,17 +51,42 @@ def test_bad_runs(score, finished, tmp_path, capsys, damage, message):
     assert message in capsys.readouterr().err
 
 
+def test_a_meta_rl_run_is_scored_on_both_splits_and_by_the_official_protocol(score, finished_meta_rl):
+    logged, short = json.loads((finished_meta_rl / "result.json").read_text()), ("--episode-length", 12)
+    scores = score(finished_meta_rl, "--goals", 2, *short, "--reference", "random")
+    assert scores.keys() == {"policy train", "policy test", "random train", "random test"}
+    assert all(scores[f"policy {split}"].items() >= logged[split].items() for split in ("train", "test"))
+    assert scores["policy test"]["protocol"] == logged["protocol"]
+    (official,) = score(finished_meta_rl, "--protocol", "official", "--split", "test", "--episode-length", 2).values()
+    assert (official["protocol"], len(official["by_episode"])) == ("meta-rl/40-goals/2-steps/last-3-of-13-episodes", 13)
+
+
+def test_meta_rl_options_are_refused_for_a_multi_task_run(score, finished, capsys):
+    assert score(finished, "--protocol", "official") == 2
+    assert "are for meta-RL" in capsys.readouterr().err
+
+
+@pytest.fixture
+def backend():
+    try:
+        choose_backend()
+    except UserError as error:
+        pytest.skip(str(error))
+
+
+def test_a_meta_rl_run_is_filmed_on_its_test_split(backend, finished_meta_rl, tmp_path):
+    done = tool("video.py", finished_meta_rl, "--out", tmp_path, "--steps", 6, "--size", 32)
+    assert done.returncode == 0, done.stderr
+    assert {path.name for path in tmp_path.iterdir()} == {"window-close-v3.gif", "grid.gif"}
+
+
 def test_a_missing_backend_says_what_to_install_before_any_work(finished, monkeypatch):
     done = tool("video.py", finished, env={"MUJOCO_GL": "disable"})
     assert done.returncode == 2 and "apt-get install libosmesa6" in done.stderr and "Traceback" not in done.stderr
     assert not (finished / "videos").exists()
 
 
-def test_a_changed_copy_is_launched_filmed_upright_and_scored_with_its_own_code(score, tmp_path):
-    try:
-        choose_backend()
-    except UserError as error:
-        pytest.skip(str(error))
+def test_a_changed_copy_is_launched_filmed_upright_and_scored_with_its_own_code(backend, score, tmp_path):
     copy = tmp_path / "my copy.py"
     copy.write_text(SCRIPT.read_text().replace("15 * (item - hand)", "-99 * (item - hand)"))
     flags = *TINY, "--tasks", "door-open-v3"

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -138,3 +139,20 @@ def test_the_command_writes_every_format_and_the_figures(tmp_path):
     assert [float(row[f"Mean success (%){part}"]) for part in ("", " low", " high")] == [87.5, 75, 100]
     expected = {"summary.md", "summary.csv", "summary.tex", "tasks.txt", "mt10-success.png", "mt10-tasks.pdf"}
     assert expected <= {path.name for path in (tmp_path / "out").iterdir() if path.stat().st_size}
+
+
+def test_meta_rl_runs_are_reported_by_split_and_by_episode(finished_meta_rl, tmp_path):
+    for seed, by_episode in ((1, [0.0, 0.5]), (2, [0.5, 1.0])):
+        run = shutil.copytree(finished_meta_rl, tmp_path / "runs" / str(seed))
+        config, result = (json.loads((run / name).read_text()) for name in ("config.json", "result.json"))
+        result["train"] |= {"by_episode": by_episode, "by_task": dict.fromkeys(config["tasks"], by_episode[-1])}
+        (run / "config.json").write_text(json.dumps(config | {"seed": seed, "show_goal": True}))
+        (run / "result.json").write_text(json.dumps(result))
+    assert report([tmp_path / "runs"], out := tmp_path / "report") == 0
+    label = "rl2_transformer_ml ml-custom (goal shown), train split"
+    assert list(csv.reader((out / "episodes.csv").read_text().splitlines()))[1] == [label, "25.0", "75.0"]
+    assert list(csv.reader((out / "summary.csv").read_text().splitlines()))[1][:3] == [label, "2", "75.0"]
+    assert (out / "ml-custom-episodes.png").exists()
+
+    (run / "result.json").write_text(json.dumps(result | {"test": {"success": 0.5}}))
+    assert "no valid test split" in find_runs([run])[0].problem

@@ -1,5 +1,6 @@
 """The published runs, and the docs that quote them."""
 
+import importlib
 import json
 import re
 
@@ -9,7 +10,8 @@ from conftest import ROOT
 from cleanmeta import mtsac_mt as sac
 from tools.results import RESULTS, stale_pages
 
-RUNS = sorted(RESULTS.glob("mtsac_mt/mt*/seed*"))
+RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
+OWN_PAGES = {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -17,24 +19,32 @@ def test_the_tables_are_current():
     assert not stale_pages(), "run `make results`"
 
 
-@pytest.mark.parametrize("run", RUNS, ids=lambda run: f"{run.parent.name}-{run.name}")
+@pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(run.parts[-3:]))
 def test_published_runs_have_todays_defaults(run):
-    published = vars(sac.parse_args(["--config", str(run / "config.json")]))
-    default = vars(sac.parse_args(["--benchmark", run.parent.name, "--seed", run.name.removeprefix("seed")]))
+    script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
+    published = vars(script.parse_args(["--config", str(run / "config.json")]))
+    default = vars(
+        script.parse_args(["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")])
+    )
     assert published | {"config": None} == default
 
 
-def test_a_published_policy_still_loads_and_solves_its_tasks():
-    run, names = RESULTS / "mtsac_mt/mt10/seed1", sac.SUITES["mt10"]
+@pytest.mark.parametrize("script", ["mtsac_mt", "te_ppo_mt50"])
+def test_a_published_policy_still_loads_and_solves_its_tasks(script):
+    run, names = RESULTS / script / "mt10/seed1", sac.SUITES["mt10"]
     tasks, goals = sac.make_tasks(names, 42, True, True)
     recorded = json.loads((run / "config.json").read_bytes())["run"]["goals_sha256"]
     assert sac.describe_run(names, [], goals, sac.choose_device("cpu"))["goals_sha256"] == recorded
-    assert sac.evaluate(sac.load_agent(run), sac.VectorEnv(tasks, goals, 20, 0), names, 2, 150)["success"] >= 0.9
+    agent = importlib.import_module(f"cleanmeta.{script}").load_agent(run)
+    success = sac.evaluate(agent, sac.VectorEnv(tasks, goals, 20, 0), names, 2, 150)["success"]
+    assert success >= json.loads((run / "result.json").read_bytes())["success"] - 0.15  # on few goals, in short episodes
 
 
-def test_every_flag_is_documented():
-    text = "".join(page.read_text(encoding="utf-8") for page in PAGES)
-    assert [name for name in vars(sac.Args()) if f"`--{name.replace('_', '-')}" not in text] == []
+@pytest.mark.parametrize("script", OWN_PAGES)
+def test_every_flag_is_documented(script):
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("runs.md", OWN_PAGES[script]))
+    flags = vars(importlib.import_module(f"cleanmeta.{script}").Args())
+    assert [name for name in flags if f"`--{name.replace('_', '-')}" not in text] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,6 +5,7 @@ A table lives between `<!-- begin NAME -->` and `<!-- end NAME -->`.
 
 import json
 import re
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -16,13 +17,16 @@ from benchmark.report import scores, task_table
 from benchmark.runs import Group, Run, find_runs, group_runs
 from benchmark.tables import Cell, Table
 
+from .embedding_figure import save_embedding_figure
+
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmark" / "results"
+METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO"}
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 
-def load(folder: str) -> list[Group]:
-    runs = find_runs([RESULTS / "mtsac_mt" / folder])
+def load(script: str, *folders: str) -> list[Group]:
+    runs = find_runs([RESULTS / script / folder for folder in folders])
     groups = group_runs(runs)
     if problems := [f"{run.folder}: {run.problem}" for run in runs if run.problem]:
         raise ValueError("every published run must count:\n" + "\n".join(problems))
@@ -42,38 +46,39 @@ def fresh_success(run: Run) -> float:
 
 
 def headline(groups: list[Group]) -> Table:
+    """Each benchmark's runs, then what others have published on it."""
     rows: list[list[Cell]] = []
-    for group in groups:
-        benchmark, best = group.settings["benchmark"].upper(), PUBLISHED[group.settings["benchmark"]][0]
-        cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
-        cost = f"{mean(group, 'wall_seconds') / 60:.0f} minutes on {cores} CPU core{'s' * (cores > 1)}"
-        steps, published = f"{mean(group, 'env_steps') / 1e6:.1f}M", f"{100 * best.success:.1f} at {best.steps} steps"
-        rows.append(
-            [benchmark, Estimate(mean(group, "success")), len(group.runs), steps, cost, f"{published} ({best.method})"]
-        )
-    return Table(["Benchmark", "Success (%)", "Seeds", "Steps", "One run", "Best published (%)"], rows)
+    for benchmark in dict.fromkeys(group.settings["benchmark"] for group in groups):
+        for group in (group for group in groups if group.settings["benchmark"] == benchmark):
+            cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
+            cost = f"{mean(group, 'wall_seconds') / 3600:.1f} hours on {cores} CPU core{'s' * (cores > 1)}"
+            method, steps = f"cleanmeta {METHODS[group.settings['exp_name']]}", f"{mean(group, 'env_steps') / 1e6:.1f}M"
+            rows.append([benchmark.upper(), method, Estimate(mean(group, "success")), len(group.runs), steps, cost])
+        for method, success, steps, seeds, cost in PUBLISHED[benchmark]:
+            rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
+    return Table(["Benchmark", "Method", "Success (%)", "Seeds", "Steps", "One run"], rows)
 
 
-def score_table(groups: list[Group]) -> Table:
+def score_table(groups: list[Group], extra_title: str, extra: Callable[[Run], float]) -> Table:
     rows: list[list[Cell]] = [
         [
             group.settings["benchmark"].upper(),
             estimate(scores(group)),
             estimate(scores(group), interquartile_mean),
             percents([result["success"] for result in group.results]),
-            percents([fresh_success(run) for run in group.runs]),
+            percents([extra(run) for run in group.runs]),
             round(mean(group, "env_steps")),
             mean(group, "wall_seconds") / 60,
         ]
         for group in groups
     ]
-    return Table(["Benchmark", "Mean (%)", "IQM (%)", "By seed (%)", "On fresh goals (%)", "Steps", "Minutes"], rows)
+    return Table(["Benchmark", "Mean (%)", "IQM (%)", "By seed (%)", extra_title, "Steps", "Minutes"], rows)
 
 
-def weak_tasks(group: Group) -> Table:
+def weak_tasks(group: Group, below: float) -> Table:
     columns = [Group(group.settings, [run], f"Seed {run.config['seed']} (%)") for run in group.runs]
     table, lowest = task_table(columns), scores(group).min(0)
-    return Table(table.header, [row for row, success in zip(table.rows, lowest, strict=True) if success < 0.9])
+    return Table(table.header, [row for row, success in zip(table.rows, lowest, strict=True) if success < below])
 
 
 def ablation_table(groups: list[Group]) -> Table:
@@ -88,19 +93,23 @@ def ablation_table(groups: list[Group]) -> Table:
 
 
 def ablation_groups() -> list[Group]:
-    (full,) = load("mt10")
-    groups = [Group(full.settings | {"exp_name": "default"}, full.runs[:2]), *load("ablation")]
+    (full,) = load("mtsac_mt", "mt10")
+    groups = [Group(full.settings | {"exp_name": "default"}, full.runs[:2]), *load("mtsac_mt", "ablation")]
     for group in groups:
         group.label = group.settings["exp_name"]
     return groups
 
 
 def tables() -> dict[str, Table]:
-    groups, speed = load("mt10") + load("mt50"), json.loads((RESULTS / "speed.json").read_bytes())
+    sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
+    speed = json.loads((RESULTS / "speed.json").read_bytes())
     return {
-        "headline": headline(groups),
-        "scores": score_table(groups),
-        "weak-tasks": weak_tasks(groups[1]),
+        "headline": headline(sac + ppo),
+        "scores": score_table(sac, "On fresh goals (%)", fresh_success),
+        "weak-tasks": weak_tasks(sac[1], below=0.9),
+        "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
+        "te-ppo-weak-tasks-mt10": weak_tasks(ppo[0], below=0.9),
+        "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
         "ablation": ablation_table(ablation_groups()),
         "speed": Table(speed["header"], speed["rows"]),
     }
@@ -121,5 +130,8 @@ if __name__ == "__main__":
         path.write_text(corrected, encoding="utf-8")
         print(f"Updated {path.relative_to(ROOT)}")
     figures = ROOT / "docs" / "figures"
-    save_figures(load("mt10") + load("mt50"), figures, formats=("png",))
+    figures.mkdir(exist_ok=True)
+    save_figures(load("mtsac_mt", "mt10", "mt50"), figures, formats=("png",))
+    save_figures(load("te_ppo_mt50", "mt10", "mt50"), figures, formats=("png",), prefix="te-ppo-")
+    save_embedding_figure(load("te_ppo_mt50", "mt10")[0].runs[0], figures / "te-ppo-embeddings.png")
     save_figures(ablation_groups(), figures, formats=("png",), prefix="ablation-")

@@ -1,0 +1,291 @@
+"""RL²'s tokens, sequence models, replay and losses."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from conftest import compile_and_count_graphs, needs_cuda, train_meta_rl
+from torch._subclasses.fake_tensor import FakeTensorMode
+
+from cleanmeta import rl2_transformer_ml as rl2
+
+CPU = torch.device("cpu")
+PRESETS = ["fast", "reference"]
+ENCODERS = ["transformer", "rnn", "ff"]
+
+
+def small(preset="fast", **changes):
+    sizes = dict(episode_length=12, buffer_size=360, batch_size=6, max_seq_len=3, memory_size=16, memory_layers=1)
+    sizes |= dict(token_layers=(), actor_width=16, critic_width=16, warmup_updates=1)
+    return rl2.Args(**rl2.preset_settings(preset, 3) | sizes | changes)
+
+
+def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
+    torch.manual_seed(0)
+    replay = rl2.Replay(3, args, device)
+    trials = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
+    replay.add(trials | {"task": torch.tensor(tasks)})
+    replay.plan(np.ones(3))
+    return replay
+
+
+def weights(module):
+    return torch.nn.utils.parameters_to_vector(module.parameters())
+
+
+def walk(args, hands, rewards, firsts, actions=None):
+    """The tokens of one row whose hand visits `hands`, and its history afterwards."""
+    history, tokens = np.zeros(1, rl2.HISTORY), []
+    for step, (hand, reward, first) in enumerate(zip(hands, rewards, firsts, strict=True)):
+        obs, action = np.zeros((1, 39)), np.zeros((1, 4)) if actions is None else actions[step, None]
+        obs[0, :3] = hand
+        tokens.append(rl2.make_tokens(history, obs, action, np.array([reward]), np.array([first]), args))
+    return torch.cat(tokens), history[0]
+
+
+def test_a_reference_token_is_the_observation_a_reset_flag_and_the_previous_action_and_reward():
+    tokens, _ = walk(small("reference"), [(1, 2, 3)], [7.0], [True], np.full((1, 4), 0.5))
+    assert tokens[0].tolist() == [1, 2, 3, *[0] * 36, 1, 0.5, 0.5, 0.5, 0.5, 7]
+
+
+def test_the_summary_finds_the_slope_of_the_log_reward():
+    hands, slope = np.random.default_rng(0).uniform(0, 0.03, (30, 3)), np.array([4.0, -2, 0])
+    _, history = walk(small(action_repeat=1), hands, np.exp(hands @ slope), np.arange(30) == 0)
+    per_centimetre = np.linalg.lstsq(history["move_by_move"], history["move_by_gain"])[0]
+    assert 100 * per_centimetre[:3] == pytest.approx(slope, abs=0.01)
+
+
+def test_the_best_pose_outlasts_an_episode_and_is_never_a_resets():
+    hands, firsts = np.arange(6)[:, None] * np.ones(3), [True, False, False, True, False, False]
+    _, history = walk(small(action_repeat=1), hands, [0, 5, 1, 9, 2, 2], firsts)  # the 9 was earned before the reset
+    assert history["best_pose"][:3].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_hide_rl2s_hides_actions_and_rewards_from_the_whole_token(preset):
+    rng, firsts = np.random.default_rng(0), np.arange(8) % 4 == 0
+    hands = rng.random((8, 3))
+    for hide in (True, False):
+        one, other = (walk(small(preset, hide_rl2s=hide), hands, rng.random(8), firsts, rng.random((8, 4)))[0] for _ in "ab")
+        assert torch.equal(one, other) == hide
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+@pytest.mark.parametrize("preset", PRESETS)
+@torch.no_grad()
+def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(preset, encoder):
+    torch.manual_seed(0)
+    args = small(preset, traj_encoder=encoder, memory_layers=2, max_seq_len=4)
+    model, tokens = rl2.SequenceModel(args).double(), torch.randn(3, 20, rl2.token_size(args), dtype=torch.float64)
+    model.track(2 * tokens + 1)
+    memory, count = torch.zeros(3, *model.memory_shape, dtype=torch.float64), torch.zeros(3, dtype=torch.long)
+    resets, states = torch.tensor([0, 3, 9]), []
+    for step in range(20):
+        memory[resets == step], count[resets == step] = 0, 0
+        states.append(model.step(tokens[:, step], memory, count))
+        count += 1
+    for row, reset in enumerate(resets):
+        assert torch.allclose(torch.stack(states, 1)[row, reset:], model(tokens[None, row, reset:])[0], atol=1e-10)
+
+
+@pytest.mark.parametrize(("encoder", "seen"), [("transformer", [4, 5, 6]), ("rnn", list(range(7))), ("ff", [6])])
+def test_what_a_state_depends_on(encoder, seen):
+    args = small(traj_encoder=encoder)
+    tokens = torch.randn(1, 10, rl2.token_size(args), requires_grad=True)
+    rl2.SequenceModel(args)(tokens)[0, 6, 0].backward()
+    assert tokens.grad[0].any(1).nonzero().flatten().tolist() == seen
+
+
+def test_raw_tokens_are_standardised_unless_they_are_constant():
+    model, tokens = rl2.SequenceModel(small("reference")), 3 + 5 * torch.randn(4, 500, 45)
+    tokens[..., 0] = 0
+    for part in tokens.split(1):
+        model.track(part)
+    std, mean = torch.std_mean(model.scaled(tokens).flatten(0, 1), 0)
+    assert mean.abs().max() < 0.01 and (std[1:] - 1).abs().max() < 0.01 and std[0] == 0
+
+
+@pytest.mark.parametrize(("span", "skipped"), [("trial", []), ("episode", [3, 7])])
+def test_windows_cover_every_step_equally_and_stay_in_their_trial(span, skipped):
+    replay = filled_replay(small(batch_size=40_000, value_span=span))  # trials of 12 actions
+    replay.arrays["tokens"][..., 0] = torch.arange(13) + 100 * torch.arange(replay.capacity)[:, None]
+    batch = replay.sample()
+    here, following = batch.tokens[:, :-1, 0][batch.valid > 0], batch.tokens[:, 1:, 0][batch.valid > 0]
+    assert (following == here + 1).all()
+    expected = [0 if step in skipped else 40_000 * 3 / 14 for step in range(12)]
+    assert (here % 100).long().bincount().tolist() == pytest.approx(expected, rel=0.05)
+    assert batch.task.bincount().tolist() == pytest.approx([40_000 / 3] * 3, rel=0.05)  # however uneven the replay
+
+
+@pytest.mark.parametrize(("scale_rewards", "expected"), [(True, [5, 10]), (False, [1, 2])])
+def test_replay_holds_raw_rewards_and_scales_them_when_sampling(scale_rewards, expected):
+    replay = rl2.Replay(1, small(scale_rewards=scale_rewards, batch_size=50), CPU)
+    trials = {name: torch.zeros(1, *array.shape[1:]) for name, array in replay.arrays.items()}
+    replay.add(trials | {"reward": torch.tensor([[1.0, 2] * 6])})
+    replay.plan(np.ones(1))
+    assert replay.sample().reward.unique().tolist() == expected
+    assert replay.arrays["reward"][0].tolist() == [1, 2] * 6
+
+
+@pytest.mark.parametrize(("n_step", "expected"), [(1, [5, 10, 20, 0, 56]), (2, [6, 12, 20, 0, 56]), (3, [7, 12, 20, 0, 56])])
+def test_targets_match_numbers_worked_by_hand(n_step, expected):
+    reward, valid = torch.tensor([[1.0, 2, 4, 99, 16]]), torch.tensor([[1.0, 1, 1, 0, 1]])
+    next_value = torch.tensor([8.0, 16, 32, 99, 80]).view(1, 5, 1).expand(-1, -1, 2)
+    target = rl2.td_targets(reward, valid, next_value, torch.tensor([0.5, 0.0]), n_step) * valid[..., None]
+    assert target[0].T.tolist() == [expected, [1, 2, 4, 0, 16]]  # the last step bootstraps too
+
+
+def constant_critics(logits, **changes):
+    """Bins at 0, 11 and 22, unless they are logarithmic."""
+    args = small("reference", **dict(gammas=(0.5,), num_bins=3, bins="linear", num_critics=len(logits)) | changes)
+    critics = rl2.Critics(2, args)
+    for net, output in zip(critics.nets, logits, strict=True):
+        net[-1].weight.data.zero_()
+        net[-1].bias.data[:] = output
+    return critics
+
+
+def two_steps(actions=(0.0, 0.0), valid=(1.0, 1.0)):
+    action = torch.tensor(actions).view(1, 2, 1).expand(-1, -1, 4)
+    return rl2.Batch(None, action, None, torch.tensor([valid]), None)
+
+
+PROBS = torch.tensor([0.5, 0.3, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("bins", "target", "label"),
+    [
+        ("linear", 2.75, [0.75, 0.25, 0]),
+        ("linear", 99, [0, 0, 1]),
+        ("linear", -1, [1, 0, 0]),
+        ("log", 23**0.75 - 1, [0, 0.5, 0.5]),
+    ],
+)
+def test_the_critic_loss_matches_numbers_worked_by_hand(bins, target, label):
+    critics, targets = constant_critics([PROBS.log(), torch.zeros(3)], bins=bins), torch.tensor([[[target], [7.0]]])
+    loss = rl2.critic_loss(critics, torch.zeros(1, 2, 2), two_steps(valid=(1.0, 0.0)), targets)
+    assert loss.item() == pytest.approx((math.log(3) - (torch.tensor(label) * PROBS.log()).sum().item()) / 2, rel=1e-5)
+
+
+@pytest.mark.parametrize(("bins", "value"), [("linear", 7.7), ("log", 23**0.35 - 1)])
+def test_a_value_is_the_mean_on_the_bins_own_scale(bins, value):
+    assert constant_critics([PROBS], bins=bins).value(PROBS.log()).item() == pytest.approx(value)
+
+
+class NarrowActor:
+    """Its actions are all but 0."""
+
+    def __call__(self, state):
+        return rl2.SquashedGaussian(*(torch.full((*state.shape[:2], 1, 4), x) for x in (0.0, -3.0)))
+
+
+@pytest.mark.parametrize(("pessimistic", "expected"), [(False, {0: 0.25, 11: 0.5, 22: 0.25}), (True, {0: 0.75, 22: 0.25})])
+def test_targets_draw_two_critics_with_replacement(pessimistic, expected):
+    torch.manual_seed(0)
+    values = rl2.next_values(NarrowActor(), constant_critics(100 * torch.eye(3)[[0, 2]]), torch.zeros(50, 100, 2), pessimistic)
+    seen, counts = values.round().unique(return_counts=True)
+    assert dict(zip(seen.tolist(), (counts / 5000).tolist(), strict=True)) == pytest.approx(expected, abs=0.03)
+
+
+class SlopedCritics(torch.nn.Module):
+    """Two critics that give 4 and 6, plus the action's first number."""
+
+    discounts = torch.tensor([0.75])
+
+    def forward(self, state, action):
+        return torch.stack([4 + action[..., 0], 6 + action[..., 0]])
+
+    def value(self, outputs):
+        return outputs
+
+
+@pytest.mark.parametrize(
+    ("agent_type", "gradient_weight", "cloning_weight"), [("gradient", 1, 0), ("agent", 1, 0.1), ("multitask", 0, 1)]
+)
+def test_the_actor_loss_matches_numbers_worked_by_hand(monkeypatch, agent_type, gradient_weight, cloning_weight):
+    monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
+    at_zero, step = 4 * (3 - 0.5 * math.log(2 * math.pi)), math.exp(-3)  # the log-density at the mean, and one std
+    at_step = at_zero - 4 * (0.5 + math.log(1 - math.tanh(step) ** 2))
+    batch = two_steps(actions=(math.tanh(step), -0.5))  # only the first beats the policy, but both count in the mean
+    loss, log_prob = rl2.actor_loss(
+        NarrowActor(), SlopedCritics(), torch.zeros(1, 2, 2), batch, rl2.ACTOR_WEIGHTS[agent_type], torch.tensor([0.5])
+    )
+    assert loss.item() == pytest.approx(0.5 * at_zero - gradient_weight * 0.25 * 4 - cloning_weight * at_step / 2, abs=1e-4)
+    assert log_prob.flatten().tolist() == pytest.approx([at_zero] * 2)
+
+
+def test_the_actor_loss_trains_the_actor_and_the_sequence_model_but_no_critic():
+    args = small("reference")
+    learner = rl2.Learner(3, args, filled_replay(args), CPU)
+    batch = learner.replay.sample()
+    state = learner.model(batch.tokens)[:, :-1]
+    rl2.actor_loss(learner.actor, learner.critics, state, batch, rl2.ACTOR_WEIGHTS["agent"], torch.zeros(6))[0].backward()
+    assert all(weight.grad.any() for weight in [*learner.actor.parameters(), *learner.model.parameters()])
+    assert all(weight.grad is None for weight in learner.critics.parameters())
+
+
+def test_a_temperature_moves_only_with_its_tasks_samples():
+    args = small(policy_frequency=1)
+    learner = rl2.Learner(3, args, filled_replay(args, tasks=(0, 2)), CPU)
+    for _ in range(5):
+        learner.update()
+    assert (learner.log_alpha != 0).tolist() == [True, False, True]
+
+
+def test_exploration_noise_falls_over_training_and_within_a_trial():
+    stds = [rl2.exploration_std(progress, fraction) for progress in (0, 1, 9) for fraction in (0, 1)]
+    assert stds == pytest.approx([1, 0.8, 0.05, 0.01, 0.05, 0.01])
+
+
+@pytest.mark.parametrize("changes", [{}, {"traj_encoder": "rnn"}, {"preset": "reference", "amp": True}], ids=str)
+def test_the_losses_compile_with_no_graph_break(monkeypatch, changes):
+    graphs, results = compile_and_count_graphs(monkeypatch), []
+    for compiled in (True, False):
+        args = small(**changes, compile=compiled, policy_frequency=1, num_critics=2)
+        learner = rl2.Learner(3, args, filled_replay(args), CPU)
+        for _ in range(2):
+            learner.update()
+        results.append(learner.latest)
+    assert len(graphs) == 1
+    assert torch.allclose(*results, atol=0, rtol=0.1 if args.amp else 1e-4)
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
+    """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
+    args, device = small(preset), torch.device("meta")
+    learner = rl2.Learner(3, args, rl2.Replay(3, args, device), device)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        learner._update(train_actor=True)
+    assert {weight.grad.device for weight in learner.weights} == {device}
+
+
+@needs_cuda
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("preset", PRESETS)
+def test_cuda_updates_never_wait_for_the_host(preset, compiled):
+    torch.compiler.reset()
+    args, device = small(preset, compile=compiled), torch.device("cuda", 0)
+    learner = rl2.Learner(3, args, filled_replay(args, device), device)
+    for _ in range(10):
+        learner.update()
+    before = weights(learner.actor)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            learner.update()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not torch.equal(weights(learner.actor), before) and learner.latest.isfinite().all()
+
+
+@needs_cuda
+@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--traj-encoder rnn"])
+def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
+    torch.compiler.reset()
+    train_meta_rl(tmp_path, "--device", "cuda", *flags.split())
+    assert train_meta_rl(tmp_path, "--device", "cuda", "--total-timesteps", 768, *flags.split())["env_steps"] == 768
+    assert np.isfinite(rl2.load_agent(tmp_path).eval_action(np.zeros((3, 39)))).all()
