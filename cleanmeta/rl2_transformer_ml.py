@@ -1601,20 +1601,23 @@ class Agent:
         self.count, self.steps, self.held = np.zeros((3, rows), int)  # the trial's actions, the episode's steps, the action's
         self.rewards = np.zeros(rows)  # since the action began
 
+    def _expect(self, rows: int) -> None:
+        if not len(self.steps):
+            self.init(rows)
+        if rows != len(self.steps):
+            raise ValueError(f"the memory holds {len(self.steps)} trials, not {rows}; call init() before another batch")
+
     def reset(self, env_mask: np.ndarray) -> None:
         """These rows begin an episode, and keep their memory."""
-        if len(self.steps):
-            self.steps[np.asarray(env_mask, bool)] = 0
+        self._expect(len(env_mask))
+        self.steps[np.asarray(env_mask, bool)] = 0
 
     def eval_action(self, observations: np.ndarray) -> np.ndarray:
         """(batch, 39) to (batch, 4)."""
         obs = np.asarray(observations, np.float64)
         if obs.ndim != 2 or obs.shape[1] != OBS_DIM:
             raise ValueError(f"expected rows of {OBS_DIM} numbers, got shape {obs.shape}")
-        if not len(self.steps):
-            self.init(len(obs))
-        if len(obs) != len(self.steps):
-            raise ValueError(f"the memory holds {len(self.steps)} trials, not {len(obs)}; call init() before another batch")
+        self._expect(len(obs))
         if len(due := np.flatnonzero(self.steps % self.args.action_repeat == 0)):
             history, memory, count = self.history[due], self.memory[due], torch.from_numpy(self.count[due])
             reward = self.rewards[due] / self.held[due].clip(1)

@@ -139,6 +139,8 @@ def test_memory_lasts_across_reset_and_not_across_init(finished_meta_rl):
     assert (agent.eval_action(obs) == first).all(1).tolist() == [False, True]  # the second row still holds its action
     with pytest.raises(ValueError, match="call init"):
         agent.eval_action(obs[:1])
+    with pytest.raises(ValueError, match="call init"):
+        agent.reset(np.ones(3, bool))
     agent.init()
     assert np.array_equal(agent.eval_action(obs[:1]), first[:1])
     with pytest.raises(ValueError, match="rows of 39"):
