@@ -28,3 +28,4 @@ PUBLISHED = {
     "ml10": [Published("RL²", 0.358), Published("PEARL", 0.13)],
     "ml45": [Published("MAML", 0.399), Published("RL²", 0.333, "400M"), Published("PEARL", 0.22)],
 }
+PUBLISHED_ON_TRAINING_TASKS = {"ml10": [Published("RL²", 0.869)], "ml45": [Published("RL²", 0.7, "400M")]}

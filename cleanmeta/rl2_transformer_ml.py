@@ -100,13 +100,13 @@ class Args:
     """ml1, ml10, ml45, or the name of one task"""
     test_tasks: tuple[str, ...] = ()
     """tasks held out for evaluation; by default the benchmark's, or for --tasks other goals of those tasks"""
-    total_timesteps: Count = 3_000_000
+    total_timesteps: Count = 1_800_000
     """the budget, rounded up to whole rounds; raising it extends a finished run"""
     episode_length: Horizon = 150
     """steps in a training episode"""
     envs_per_task: Count = 2
     """a round has this many trials for each task, on average"""
-    eval_every: CountOrZero = 500_000
+    eval_every: CountOrZero = 450_000
     """steps between evaluations; 0 for none but the final one"""
     eval_goals: GoalCount = 2
     """goals per task in those evaluations"""
@@ -177,9 +177,9 @@ class Args:
     # Networks
     traj_encoder: Literal["transformer", "rnn", "ff"] = "transformer"
     """the sequence model: a causal transformer, a GRU, or layers with no memory"""
-    max_seq_len: Count = 8
+    max_seq_len: Count = 4
     """actions in a training window, and tokens that the transformer attends to"""
-    memory_size: Count = 64
+    memory_size: Count = 32
     """the sequence model's width"""
     memory_layers: Count = 1
     """the sequence model's layers"""
@@ -207,9 +207,11 @@ class Args:
     """actions between a state and the one that its target bootstraps from"""
     value_span: Literal["episode", "trial"] = "episode"
     """whether a value counts the rewards of the trial's later episodes"""
-    scale_rewards: bool = True
-    """scale each task's rewards so that its largest so far is 10"""
-    batch_size: Count = 40
+    targets: Literal["distribution", "two-hot"] = "distribution"
+    """critics learn the whole distribution of the return, or its mean split between two bins"""
+    log_rewards: Fraction = 0.5
+    """the share of the reward that is put on a log scale for learning, which makes faint rewards count"""
+    batch_size: Count = 64
     """windows in a batch"""
     steps_per_update: Positive = 40.0
     """environment steps for each update"""
@@ -259,7 +261,8 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             gammas=(0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999),
             n_step=1,
             value_span="trial",
-            scale_rewards=False,
+            targets="two-hot",
+            log_rewards=0.0,
             batch_size=24,
             steps_per_update=12,
             policy_frequency=1,
@@ -271,9 +274,10 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             alpha=0.0,
         )
     if num_tasks > 10:
-        return dict(total_timesteps=4_000_000, envs_per_task=1, eval_every=1_000_000, eval_goals=1, actor_width=256)
+        sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
+        return dict(total_timesteps=2_500_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
     if num_tasks == 1:
-        return dict(total_timesteps=300_000, envs_per_task=10, eval_every=100_000, eval_goals=5)
+        return dict(total_timesteps=150_000, envs_per_task=10, eval_every=50_000, eval_goals=5)
     return dict(envs_per_task=math.ceil(20 / num_tasks))
 
 
@@ -1364,6 +1368,9 @@ class Critics(nn.Module):
     def to_bin_scale(self, value: Tensor) -> Tensor:
         return value.clamp(min=0).log1p() if self.log_bins else value
 
+    def from_bin_scale(self, position: Tensor) -> Tensor:
+        return position.expm1() if self.log_bins else position
+
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
         """From (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
         horizon = (1 / (1 - self.discounts)).log1p()[:, None]
@@ -1372,8 +1379,14 @@ class Critics(nn.Module):
         return torch.stack([net(inputs) for net in self.nets]).float()
 
     def value(self, logits: Tensor) -> Tensor:
-        mean = (logits.softmax(-1) * self.centres).sum(-1)
-        return mean.expm1() if self.log_bins else mean
+        return self.from_bin_scale((logits.softmax(-1) * self.centres).sum(-1))
+
+    def project(self, returns: Tensor, probs: Tensor) -> Tensor:
+        """Splits the probability of each return between the two bins around it. From (..., returns) to (..., bins)."""
+        position = (self.to_bin_scale(returns) / self.centres[1]).clamp(0, len(self.centres) - 1)
+        below = position.long().clamp(0, len(self.centres) - 2)
+        above_probs, empty = probs * (position - below), probs.new_zeros(*probs.shape[:-1], len(self.centres))
+        return empty.scatter_add(-1, below, probs - above_probs).scatter_add(-1, below + 1, above_probs)
 
 
 # Replay
@@ -1384,7 +1397,7 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # (batch, steps + 1, token)
     action: Tensor  # (batch, steps, 4)
-    reward: Tensor  # (batch, steps) scaled
+    reward: Tensor  # (batch, steps) as --log-rewards shapes it
     valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
     task: Tensor  # (batch,) picks the temperature; no network sees it
 
@@ -1392,7 +1405,7 @@ class Batch(NamedTuple):
 class Replay(EpisodeStore):
     """Whole trials with their raw rewards."""
 
-    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
+    def __init__(self, args: Args, device: torch.device) -> None:
         per_episode = math.ceil(args.episode_length / args.action_repeat)
         self.args, self.length = args, args.k * per_episode  # in actions
         shapes = {
@@ -1406,13 +1419,7 @@ class Replay(EpisodeStore):
         self.usable = torch.ones(self.length, device=device)
         if args.value_span == "episode":  # these transitions lead to a reset
             self.usable[per_episode - 1 : -1 : per_episode] = 0
-        self.best_reward = torch.full((num_tasks,), 0.1, device=device)  # a floor, for faint rewards
         self.cumulative_odds = torch.zeros(self.capacity, dtype=torch.float64, device=device)
-
-    def add(self, episodes: dict[str, Tensor]) -> None:
-        super().add(episodes)
-        best = episodes["reward"].amax(1).to(self.best_reward)
-        self.best_reward.scatter_reduce_(0, episodes["task"].long().to(best.device), best, "amax")
 
     def plan(self, shares: np.ndarray) -> None:
         """Gives each task its share of the windows, however many trials it has, until the replay next changes."""
@@ -1428,13 +1435,14 @@ class Replay(EpisodeStore):
         start = torch.randint_like(slot, 1 - steps, self.length)
         index = start.clamp(min=0) + self.offsets  # (batch, steps + 1)
         inside, step = index[:, :-1] < (start + steps).clamp(max=self.length), index[:, :-1].clamp(max=self.length - 1)
-        task, reward = self.arrays["task"][slot].long(), self.arrays["reward"][slot, step]
+        reward = self.arrays["reward"][slot, step]
+        log_reward = (100 * reward.clamp(min=0)).log1p() * (MAX_REWARD / math.log1p(100 * MAX_REWARD))  # also from 0 to 10
         return Batch(
             self.arrays["tokens"][slot, index.clamp(max=self.length)],
             self.arrays["action"][slot, step],
-            reward * MAX_REWARD / self.best_reward[task] if self.args.scale_rewards else reward,
+            reward.lerp(log_reward, self.args.log_rewards),
             inside * self.usable[step],
-            task[:, 0],
+            self.arrays["task"][slot[:, 0]].long(),
         )
 
 
@@ -1465,12 +1473,23 @@ def next_values(actor: Actor, critics: Critics, next_state: Tensor, pessimistic:
     return pair.amin(0) if pessimistic else pair.mean(0)
 
 
-def critic_loss(critics: Critics, state: Tensor, batch: Batch, target: Tensor) -> Tensor:
-    """Cross-entropy to a label that is split between the two bins around the target."""
-    centres, action = critics.centres, batch.action[:, :, None].expand(-1, -1, len(critics.discounts), -1)
-    position = torch.minimum(critics.to_bin_scale(target).clamp(min=0), centres[-1])
-    two_hot = (1 - (position[..., None] - centres).abs() / centres[1]).clamp(min=0)  # (batch, steps, discounts, bins)
-    return valid_mean(-(two_hot * critics(state, action).log_softmax(-1)).sum(-1).mean(0), batch)
+def target_distribution(
+    actor: Actor, critics: Critics, next_state: Tensor, batch: Batch, n_step: int
+) -> tuple[Tensor, Tensor]:
+    """The n-step return that each bin leads to, and the critics' mean probability of it: (batch, steps, discounts, bins)."""
+    probs = critics(next_state, actor(next_state).sample()[0]).softmax(-1).mean(0)
+    values = critics.from_bin_scale(critics.centres).expand_as(probs).flatten(2)
+    discounts = critics.discounts.repeat_interleave(len(critics.centres))
+    returns = td_targets(batch.reward, batch.valid, values, discounts, n_step)
+    # With no rewards and no discount, this picks the state that each return bootstraps from.
+    picked = td_targets(torch.zeros_like(batch.reward), batch.valid, probs.flatten(2), torch.ones_like(discounts), n_step)
+    return returns.view_as(probs), picked.view_as(probs)
+
+
+def critic_loss(critics: Critics, state: Tensor, batch: Batch, label: Tensor) -> Tensor:
+    """Cross-entropy to the `label`, (batch, steps, discounts, bins)."""
+    action = batch.action[:, :, None].expand(-1, -1, len(critics.discounts), -1)
+    return valid_mean(-(label * critics(state, action).log_softmax(-1)).sum(-1).mean(0), batch)
 
 
 def actor_loss(
@@ -1528,9 +1547,14 @@ class Learner(nn.Module):
         """The total loss, and figures to log."""
         args, states, weights = self.args, self.model(batch.tokens), ACTOR_WEIGHTS[self.args.agent_type]
         with torch.no_grad():
-            next_value = next_values(self.target_actor, self.target_critics, states[:, 1:], pessimistic=weights[0] > 0)
-            target = td_targets(batch.reward, batch.valid, next_value, self.critics.discounts, args.n_step)
-        figures = [critic_loss(self.critics, states[:, :-1], batch, target), valid_mean(target[..., -1:], batch)]
+            if args.targets == "distribution":
+                returns, probs = target_distribution(self.actor, self.target_critics, states[:, 1:], batch, args.n_step)
+            else:
+                next_value = next_values(self.target_actor, self.target_critics, states[:, 1:], pessimistic=weights[0] > 0)
+                returns = td_targets(batch.reward, batch.valid, next_value, self.critics.discounts, args.n_step)[..., None]
+                probs = torch.ones_like(returns)
+            label, target = self.critics.project(returns, probs), (returns * probs).sum(-1)
+        figures = [critic_loss(self.critics, states[:, :-1], batch, label), valid_mean(target[..., -1:], batch)]
         total = CRITIC_WEIGHT * figures[0]
         if train_actor:
             log_alpha = self.log_alpha[batch.task]
@@ -1800,10 +1824,10 @@ def train(args: Args) -> dict[str, Any]:
     check_settings(args, round_steps)
 
     torch.manual_seed(args.seed)
-    rng, replay = np.random.default_rng(args.seed), Replay(len(names), args, device)
+    rng, replay = np.random.default_rng(args.seed), Replay(args, device)
     learner = Learner(len(names), args, replay, device)
     success, steps = np.zeros(len(names)), np.zeros(len(names), int)  # by task: of recent last episodes, and in all
-    statistics = {"success": torch.from_numpy(success), "steps": torch.from_numpy(steps), "best_reward": replay.best_reward}
+    statistics = {"success": torch.from_numpy(success), "steps": torch.from_numpy(steps)}
     tasks, goals, splits = make_splits(args.benchmark, names, test_names, args.goal_seed, args.show_goal)
     envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
 

@@ -23,7 +23,7 @@ def small(preset="fast", **changes):
 
 def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
     torch.manual_seed(0)
-    replay = rl2.Replay(3, args, device)
+    replay = rl2.Replay(args, device)
     trials = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
     replay.add(trials | {"task": torch.tensor(tasks)})
     replay.plan(np.ones(3))
@@ -118,14 +118,14 @@ def test_windows_cover_every_step_equally_and_stay_in_their_trial(span, skipped)
     assert batch.task.bincount().tolist() == pytest.approx([40_000 / 3] * 3, rel=0.05)  # however uneven the replay
 
 
-@pytest.mark.parametrize(("scale_rewards", "expected"), [(True, [5, 10]), (False, [1, 2])])
-def test_replay_holds_raw_rewards_and_scales_them_when_sampling(scale_rewards, expected):
-    replay = rl2.Replay(1, small(scale_rewards=scale_rewards, batch_size=50), CPU)
+@pytest.mark.parametrize(("log_rewards", "faint"), [(0.0, 0.25), (0.5, 2.483), (1.0, 4.716)])  # 10 ln(26) / ln(1001)
+def test_replay_holds_raw_rewards_and_shapes_them_when_sampling(log_rewards, faint):
+    replay = rl2.Replay(small(log_rewards=log_rewards, batch_size=50), CPU)
     trials = {name: torch.zeros(1, *array.shape[1:]) for name, array in replay.arrays.items()}
-    replay.add(trials | {"reward": torch.tensor([[1.0, 2] * 6])})
+    replay.add(trials | {"reward": torch.tensor([[0, 0.25, 10] * 4])})
     replay.plan(np.ones(1))
-    assert replay.sample().reward.unique().tolist() == expected
-    assert replay.arrays["reward"][0].tolist() == [1, 2] * 6
+    assert replay.sample().reward.unique().tolist() == pytest.approx([0, faint, 10], abs=1e-3)
+    assert replay.arrays["reward"][0].tolist() == [0, 0.25, 10] * 4
 
 
 @pytest.mark.parametrize(("n_step", "expected"), [(1, [5, 10, 20, 0, 56]), (2, [6, 12, 20, 0, 56]), (3, [7, 12, 20, 0, 56])])
@@ -164,8 +164,9 @@ PROBS = torch.tensor([0.5, 0.3, 0.2])
     ],
 )
 def test_the_critic_loss_matches_numbers_worked_by_hand(bins, target, label):
-    critics, targets = constant_critics([PROBS.log(), torch.zeros(3)], bins=bins), torch.tensor([[[target], [7.0]]])
-    loss = rl2.critic_loss(critics, torch.zeros(1, 2, 2), two_steps(valid=(1.0, 0.0)), targets)
+    critics, targets = constant_critics([PROBS.log(), torch.zeros(3)], bins=bins), torch.tensor([target, 7.0])
+    two_hot = critics.project(targets.view(1, 2, 1, 1), torch.ones(1, 2, 1, 1))
+    loss = rl2.critic_loss(critics, torch.zeros(1, 2, 2), two_steps(valid=(1.0, 0.0)), two_hot)
     assert loss.item() == pytest.approx((math.log(3) - (torch.tensor(label) * PROBS.log()).sum().item()) / 2, rel=1e-5)
 
 
@@ -187,6 +188,23 @@ def test_targets_draw_two_critics_with_replacement(pessimistic, expected):
     values = rl2.next_values(NarrowActor(), constant_critics(100 * torch.eye(3)[[0, 2]]), torch.zeros(50, 100, 2), pessimistic)
     seen, counts = values.round().unique(return_counts=True)
     assert dict(zip(seen.tolist(), (counts / 5000).tolist(), strict=True)) == pytest.approx(expected, abs=0.03)
+
+
+def test_a_target_distribution_shifts_the_bins_of_the_state_that_it_bootstraps_from():
+    critics, next_probs = constant_critics([PROBS]), torch.tensor([[1.0, 0, 0], [0, 0.5, 0.5]])
+    critics.forward = lambda state, action: next_probs.log().view(1, 1, 2, 1, 3)
+    batch = two_steps()._replace(reward=torch.tensor([[1.0, 4]]))
+    returns, probs = rl2.target_distribution(NarrowActor(), critics, torch.zeros(1, 2, 2), batch, n_step=2)
+    assert returns[0, :, 0].tolist() == [[3, 5.75, 8.5], [4, 9.5, 15]]
+    assert probs[0, :, 0].tolist() == [[0, 0.5, 0.5]] * 2
+
+
+def test_projection_keeps_the_mass_and_the_mean():
+    torch.manual_seed(0)
+    critics, returns, probs = constant_critics([PROBS]), 22 * torch.rand(100, 7), torch.randn(100, 7).softmax(1)
+    label = critics.project(returns, probs)
+    assert label.min() >= 0 and torch.allclose(label.sum(1), torch.ones(100))
+    assert torch.allclose(label @ critics.centres, (returns * probs).sum(1), atol=1e-4)
 
 
 class SlopedCritics(torch.nn.Module):
@@ -257,7 +275,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     args, device = small(preset), torch.device("meta")
-    learner = rl2.Learner(3, args, rl2.Replay(3, args, device), device)
+    learner = rl2.Learner(3, args, rl2.Replay(args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner._update(train_actor=True)
     assert {weight.grad.device for weight in learner.weights} == {device}

@@ -4,6 +4,7 @@ A table lives between `<!-- begin NAME -->` and `<!-- end NAME -->`.
 """
 
 import json
+import math
 import re
 from collections.abc import Callable
 from pathlib import Path
@@ -12,16 +13,16 @@ import numpy as np
 
 from benchmark.figures import save_figures
 from benchmark.intervals import Estimate, estimate, interquartile_mean
-from benchmark.published import PUBLISHED
+from benchmark.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
 from benchmark.report import scores, task_table
-from benchmark.runs import Group, Run, find_runs, group_runs
+from benchmark.runs import SPLITS, Group, Run, find_runs, group_runs
 from benchmark.tables import Cell, Table
 
 from .embedding_figure import save_embedding_figure
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmark" / "results"
-METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO"}
+METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO", "rl2_transformer_ml": "RL²"}
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 
@@ -45,17 +46,27 @@ def fresh_success(run: Run) -> float:
     return json.loads((run.folder / "fresh-goals.json").read_bytes())["policy"]["success"]
 
 
-def headline(groups: list[Group]) -> Table:
-    """Each benchmark's runs, then what others have published on it."""
+def comparison(title: str, groups: list[Group], published: list[Published]) -> list[list[Cell]]:
+    """Our runs on one benchmark, then what others have published on it."""
     rows: list[list[Cell]] = []
-    for benchmark in dict.fromkeys(group.settings["benchmark"] for group in groups):
-        for group in (group for group in groups if group.settings["benchmark"] == benchmark):
-            cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
-            cost = f"{mean(group, 'wall_seconds') / 3600:.1f} hours on {cores} CPU core{'s' * (cores > 1)}"
-            method, steps = f"cleanmeta {METHODS[group.settings['exp_name']]}", f"{mean(group, 'env_steps') / 1e6:.1f}M"
-            rows.append([benchmark.upper(), method, Estimate(mean(group, "success")), len(group.runs), steps, cost])
-        for method, success, steps, seeds, cost in PUBLISHED[benchmark]:
-            rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
+    for group in groups:
+        cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
+        cost = f"{mean(group, 'wall_seconds') / 3600:.1f} hours on {cores} CPU core{'s' * (cores > 1)}"
+        method, steps = f"cleanmeta {METHODS[group.settings['exp_name']]}", f"{mean(group, 'env_steps') / 1e6:.1f}M"
+        rows.append([None if rows else title, method, Estimate(mean(group, "success")), len(group.runs), steps, cost])
+    for method, success, steps, seeds, cost in published:
+        rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
+    return rows
+
+
+def headline(multi_task: list[Group], meta: list[Group]) -> Table:
+    rows: list[list[Cell]] = []
+    for name in dict.fromkeys(group.settings["benchmark"] for group in multi_task):
+        rows += comparison(name.upper(), [group for group in multi_task if group.settings["benchmark"] == name], PUBLISHED[name])
+    for group in meta:
+        name = group.settings["benchmark"]
+        rows += comparison(f"{name.upper()} train", [group.split("train")], PUBLISHED_ON_TRAINING_TASKS[name])
+        rows += comparison(f"{name.upper()} test", [group.split("test")], PUBLISHED[name])
     return Table(["Benchmark", "Method", "Success (%)", "Seeds", "Steps", "One run"], rows)
 
 
@@ -73,6 +84,20 @@ def score_table(groups: list[Group], extra_title: str, extra: Callable[[Run], fl
         for group in groups
     ]
     return Table(["Benchmark", "Mean (%)", "IQM (%)", "By seed (%)", extra_title, "Steps", "Minutes"], rows)
+
+
+def trial_table(groups: list[Group]) -> Table:
+    rows: list[list[Cell]] = []
+    for group in groups:
+        settings, cost = group.settings, [round(mean(group, "env_steps")), mean(group, "wall_seconds") / 60]
+        name = " ".join([settings["benchmark"].upper(), *settings["tasks"]]) + ", no action or reward" * settings["hide_rl2s"]
+        for split in SPLITS:
+            part = group.split(split)
+            earlier = np.mean([result["by_episode"][:-1] for result in part.results], 0).tolist()
+            by_seed = percents([result["success"] for result in part.results])
+            rows.append([name, split, *map(Estimate, earlier), estimate(scores(part)), by_seed, *cost])
+    episodes = [f"Episode {episode} (%)" for episode in (1, 2, 3)]
+    return Table(["Benchmark", "Split", *episodes, "By seed (%)", "Steps", "Minutes"], rows)
 
 
 def weak_tasks(group: Group, below: float) -> Table:
@@ -102,14 +127,20 @@ def ablation_groups() -> list[Group]:
 
 def tables() -> dict[str, Table]:
     sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
+    reach, meta = load("rl2_transformer_ml", "ml1-reach-v3", "ablation"), load("rl2_transformer_ml", "ml10", "ml45")
     speed = json.loads((RESULTS / "speed.json").read_bytes())
     return {
-        "headline": headline(sac + ppo),
+        "headline": headline(sac + ppo, meta),
         "scores": score_table(sac, "On fresh goals (%)", fresh_success),
         "weak-tasks": weak_tasks(sac[1], below=0.9),
         "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
         "te-ppo-weak-tasks-mt10": weak_tasks(ppo[0], below=0.9),
         "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
+        "rl2-scores": trial_table(reach + meta),
+        "rl2-tasks-ml10": weak_tasks(meta[0].split("train"), below=0.9),
+        "rl2-test-tasks-ml10": weak_tasks(meta[0].split("test"), below=math.inf),
+        "rl2-tasks-ml45": weak_tasks(meta[1].split("train"), below=0.5),
+        "rl2-test-tasks-ml45": weak_tasks(meta[1].split("test"), below=math.inf),
         "ablation": ablation_table(ablation_groups()),
         "speed": Table(speed["header"], speed["rows"]),
     }
@@ -134,4 +165,5 @@ if __name__ == "__main__":
     save_figures(load("mtsac_mt", "mt10", "mt50"), figures, formats=("png",))
     save_figures(load("te_ppo_mt50", "mt10", "mt50"), figures, formats=("png",), prefix="te-ppo-")
     save_embedding_figure(load("te_ppo_mt50", "mt10")[0].runs[0], figures / "te-ppo-embeddings.png")
+    save_figures(load("rl2_transformer_ml", "ml10", "ml45"), figures, formats=("png",), prefix="rl2-")
     save_figures(ablation_groups(), figures, formats=("png",), prefix="ablation-")
