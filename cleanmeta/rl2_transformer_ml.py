@@ -100,7 +100,7 @@ class Args:
     """ml1, ml10, ml45, or the name of one task"""
     test_tasks: tuple[str, ...] = ()
     """tasks held out for evaluation; by default the benchmark's, or for --tasks other goals of those tasks"""
-    total_timesteps: Count = 1_800_000
+    total_timesteps: Count = 4_500_000
     """the budget, rounded up to whole rounds; raising it extends a finished run"""
     episode_length: Horizon = 150
     """steps in a training episode"""
@@ -275,7 +275,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
         )
     if num_tasks > 10:
         sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
-        return dict(total_timesteps=2_500_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
+        return dict(total_timesteps=5_500_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
     if num_tasks == 1:
         return dict(total_timesteps=150_000, envs_per_task=10, eval_every=50_000, eval_goals=5)
     return dict(envs_per_task=math.ceil(20 / num_tasks))
