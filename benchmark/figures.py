@@ -3,6 +3,7 @@
 import math
 import re
 import textwrap
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -48,12 +49,12 @@ def draw(axes: Axes, groups: list[Group], x_key: str, task: str | None = None) -
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def overall_figure(groups: list[Group], benchmark: str) -> Figure:
-    figure = Figure(figsize=(9, 3.6 + 0.1 * len(groups)), layout="constrained")
-    panels = figure.subplots(1, 2, sharey=True)
-    for axes, (x_key, x_label) in zip(panels, X_LABELS.items(), strict=True):
+def overall_figure(groups: list[Group], benchmark: str, x_keys: Sequence[str]) -> Figure:
+    figure = Figure(figsize=(5 + 2 * len(x_keys), 3.6 + 0.1 * len(groups)), layout="constrained")
+    panels = figure.subplots(1, len(x_keys), sharey=True, squeeze=False)[0]
+    for axes, x_key in zip(panels, x_keys, strict=True):
         draw(axes, groups, x_key)
-        axes.set_xlabel(x_label)
+        axes.set_xlabel(X_LABELS[x_key])
         for method, success, steps, *_ in PUBLISHED.get(benchmark, []):
             axes.axhline(100 * success, color="0.4", linestyle=":", linewidth=1, zorder=1)
             text = f"{method}, published" + f", {steps} steps" * bool(steps) + ", test split" * benchmark.startswith("ml")
@@ -97,12 +98,19 @@ def per_episode_figure(groups: list[Group]) -> Figure:
     return figure
 
 
-def save_figures(groups: list[Group], folder: Path, formats: tuple[str, ...] = ("png", "pdf"), prefix: str = "") -> None:
+def save_figures(
+    groups: list[Group],
+    folder: Path,
+    formats: tuple[str, ...] = ("png", "pdf"),
+    prefix: str = "",
+    x_keys: Sequence[str] = tuple(X_LABELS),
+) -> None:
     """For each benchmark BENCHMARK-success and BENCHMARK-tasks, and in meta-RL BENCHMARK-episodes."""
     with rc_context(STYLE):
         for benchmark in dict.fromkeys(str(group.settings["benchmark"]) for group in groups):
             members = [group for group in groups if group.settings["benchmark"] == benchmark]
-            figures = {"success": overall_figure(by_split(members), benchmark), "tasks": per_task_figure(by_split(members))}
+            lines = by_split(members)
+            figures = {"success": overall_figure(lines, benchmark, x_keys), "tasks": per_task_figure(lines)}
             if with_trials := [group for group in members if group.has_splits]:
                 figures["episodes"] = per_episode_figure(with_trials)
             for name, figure in figures.items():

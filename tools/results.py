@@ -62,7 +62,9 @@ def comparison(title: str, groups: list[Group], published: list[Published]) -> l
 def headline(multi_task: list[Group], meta: list[Group]) -> Table:
     rows: list[list[Cell]] = []
     for name in dict.fromkeys(group.settings["benchmark"] for group in multi_task):
-        rows += comparison(name.upper(), [group for group in multi_task if group.settings["benchmark"] == name], PUBLISHED[name])
+        rows += comparison(
+            name.upper(), [group for group in multi_task if group.settings["benchmark"] == name], PUBLISHED[name]
+        )
     for group in meta:
         name = group.settings["benchmark"]
         rows += comparison(f"{name.upper()} train", [group.split("train")], PUBLISHED_ON_TRAINING_TASKS[name])
@@ -166,4 +168,5 @@ if __name__ == "__main__":
     save_figures(load("te_ppo_mt50", "mt10", "mt50"), figures, formats=("png",), prefix="te-ppo-")
     save_embedding_figure(load("te_ppo_mt50", "mt10")[0].runs[0], figures / "te-ppo-embeddings.png")
     save_figures(load("rl2_transformer_ml", "ml10", "ml45"), figures, formats=("png",), prefix="rl2-")
-    save_figures(ablation_groups(), figures, formats=("png",), prefix="ablation-")
+    # These runs had different processors and loads, so their minutes do not compare.
+    save_figures(ablation_groups(), figures, formats=("png",), prefix="ablation-", x_keys=["env_steps"])
