@@ -8,6 +8,7 @@ import pytest
 from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import rl2_transformer_ml as rl2
 from tools.results import RESULTS, stale_pages
 
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
@@ -38,6 +39,12 @@ def test_a_published_policy_still_loads_and_solves_its_tasks(script):
     agent = importlib.import_module(f"cleanmeta.{script}").load_agent(run)
     success = sac.evaluate(agent, sac.VectorEnv(tasks, goals, 20, 0), names, 2, 150)["success"]
     assert success >= json.loads((run / "result.json").read_bytes())["success"] - 0.15  # on few goals, in short episodes
+
+
+def test_a_published_rl2_policy_still_loads_and_finds_hidden_goals():
+    tasks, goals, splits = rl2.make_splits("ml1", ["reach-v3"], ["reach-v3"], 42, False)
+    agent = rl2.load_agent(RESULTS / "rl2_transformer_ml/ml1-reach-v3/seed1")
+    assert rl2.evaluate(agent, rl2.VectorEnv(tasks, goals, 10, 0), splits["test"], 10, 150, 2)["success"] >= 0.9
 
 
 @pytest.mark.parametrize("script", OWN_PAGES)
