@@ -1323,7 +1323,8 @@ class SquashedGaussian(NamedTuple):
 
     def sample(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Actions and their log-probabilities, from standard normal `noise`."""
-        noise = torch.randn_like(self.mean) if noise is None else noise
+        if noise is None:  # not randn_like, whose repeated calls torch.compile may merge into one
+            noise = torch.randn(self.mean.shape, dtype=self.mean.dtype, device=self.mean.device)
         unsquashed = self.mean + self.log_std.exp() * noise
         return unsquashed.tanh(), self._log_prob(unsquashed, noise)
 

@@ -259,15 +259,17 @@ def test_exploration_noise_falls_over_training_and_within_a_trial():
 
 @pytest.mark.parametrize("changes", [{}, {"traj_encoder": "rnn"}, {"preset": "reference", "amp": True}], ids=str)
 def test_the_losses_compile_with_no_graph_break(monkeypatch, changes):
-    graphs, results = compile_and_count_graphs(monkeypatch), []
+    graphs, results, random_states = compile_and_count_graphs(monkeypatch), [], []
     for compiled in (True, False):
         args = small(**changes, compile=compiled, policy_frequency=1, num_critics=2)
         learner = rl2.Learner(3, args, filled_replay(args), CPU)
         for _ in range(2):
             learner.update()
         results.append(learner.latest)
+        random_states.append(torch.get_rng_state())
     assert len(graphs) == 1
-    assert torch.allclose(*results, atol=0, rtol=0.1 if args.amp else 1e-4)
+    assert torch.equal(*random_states)  # no draw was merged with another
+    assert torch.allclose(*results, atol=0, rtol=0.03 if args.amp else 1e-4)
 
 
 @pytest.mark.parametrize("preset", PRESETS)
