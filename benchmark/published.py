@@ -25,7 +25,7 @@ PUBLISHED = {
         Published("MT-SAC", 0.385, "up to 500M"),
         Published("TE-PPO", 0.118, "up to 500M"),
     ],
-    "ml10": [Published("RL²", 0.358), Published("PEARL", 0.13)],
+    "ml10": [Published("RL²", 0.358), Published("MAML", 0.316), Published("PEARL", 0.13)],
     "ml45": [Published("MAML", 0.399), Published("RL²", 0.333, "400M"), Published("PEARL", 0.22)],
 }
 PUBLISHED_ON_TRAINING_TASKS = {"ml10": [Published("RL²", 0.869)], "ml45": [Published("RL²", 0.7, "400M")]}

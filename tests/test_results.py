@@ -9,7 +9,7 @@ from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
-from tools.results import RESULTS, stale_pages
+from tools.results import RESULTS, stale_pages, tables
 
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
 OWN_PAGES = {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md"}
@@ -18,6 +18,10 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def test_the_tables_are_current():
     assert not stale_pages(), "run `make results`"
+
+
+def test_no_table_is_empty():
+    assert [name for name, table in tables().items() if not table.rows] == []
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(run.parts[-3:]))
