@@ -223,7 +223,7 @@ class SlopedCritics(torch.nn.Module):
     ("agent_type", "gradient_weight", "cloning_weight"), [("gradient", 1, 0), ("agent", 1, 0.1), ("multitask", 0, 1)]
 )
 def test_the_actor_loss_matches_numbers_worked_by_hand(monkeypatch, agent_type, gradient_weight, cloning_weight):
-    monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
+    monkeypatch.setattr(torch, "randn", torch.zeros)
     at_zero, step = 4 * (3 - 0.5 * math.log(2 * math.pi)), math.exp(-3)  # the log-density at the mean, and one std
     at_step = at_zero - 4 * (0.5 + math.log(1 - math.tanh(step) ** 2))
     batch = two_steps(actions=(math.tanh(step), -0.5))  # only the first beats the policy, but both count in the mean
