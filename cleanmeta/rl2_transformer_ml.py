@@ -1531,9 +1531,12 @@ class Learner(nn.Module):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
         self.to(device)
-        self.head_weights: list[Tensor] = [*self.actor.parameters(), *self.critics.parameters()]
-        self.target_weights: list[Tensor] = [*self.target_actor.parameters(), *self.target_critics.parameters()]
-        self.weights = [*self.model.parameters(), *self.head_weights]
+        self.weights = [*self.model.parameters(), *self.actor.parameters(), *self.critics.parameters()]
+        self.head_weights: list[Tensor] = [*self.critics.parameters()]
+        self.target_weights: list[Tensor] = [*self.target_critics.parameters()]
+        if args.targets == "two-hot":  # only these use the target actor
+            self.head_weights += self.actor.parameters()
+            self.target_weights += self.target_actor.parameters()
         graphed = args.compile and device.type == "cuda"
         groups: list[dict] = [{"params": self.weights}, {"params": [self.log_alpha], "weight_decay": 0}]
         self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=graphed)
