@@ -377,6 +377,7 @@ def share_cores(args: Args, num_envs: int) -> int:
 OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
 ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
+REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
 
 
 def scalar_tolerance(x: float, bounds: Sequence[float] = (0, 0), margin: float = 0, sigmoid: str = "gaussian") -> float:
@@ -555,6 +556,19 @@ class Task:
             total_reward, success = total_reward + float(reward), success or bool(info["success"])
         return total_reward, success
 
+    def save(self, episode: Episode, state: np.ndarray) -> None:
+        """Writes into `state` what stepping has changed, apart from the observation."""
+        if episode is not self.current:
+            self._enter(episode)
+        mujoco.mj_getState(self.model, self.data, state[: len(episode.physics)], PHYSICS_STATE)
+        state[-1] = episode.attributes.get(REWARD_MEMORY)  # None becomes NaN
+
+    def restore(self, episode: Episode, state: np.ndarray, obs: np.ndarray) -> None:
+        """Brings `episode` to where another simulator saved an episode of the same goal."""
+        self._enter(episode)
+        mujoco.mj_setState(self.model, self.data, state[: len(episode.physics)], PHYSICS_STATE)
+        episode.obs, episode.attributes[REWARD_MEMORY] = obs.copy(), None if np.isnan(state[-1]) else state[-1]
+
     def _observe(self, previous: np.ndarray) -> np.ndarray:
         positions, quats = self.env._get_pos_objects(), self.env._get_quat_objects()
         obs = np.zeros(OBS_DIM)  # hand 3, gripper 1, two objects of 7, those 18 one step earlier, goal 3
@@ -589,18 +603,19 @@ def usable_cores() -> int:
 class VectorEnv:
     """Rounds of episodes in lockstep, each row on any task and goal. Forked workers step while the caller learns.
 
-    The caller simulates too, in `step_wait`: each `reset` deals the rows out so that all processes should finish a
-    step together. Which process steps a row never changes the outcome.
+    The caller simulates too, in `step_wait`. Each process takes the nearest row that no other has claimed, so all finish
+    together. Claims need no lock: two processes that take one row start from `before`, and write the same outcome.
     """
 
     def __init__(self, tasks: list[Task], goals: list[np.ndarray], capacity: int, num_workers: int) -> None:
-        self.tasks, self.goals, self.capacity, self.size = tasks, goals, capacity, 0
-        row = [(name, "i8") for name in ("task", "goal", "owner", "repeat", "steps")]
-        row += [("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("reward", "f8"), ("seconds", "f8"), ("success", "?")]
-        dtype = np.dtype(row, align=True)
-        self.rows = np.frombuffer(mmap.mmap(-1, capacity * dtype.itemsize), dtype)  # shared with the workers
-        self.episodes: dict[int, Episode] = {}  # this process's own, by row
-        self.step_seconds = np.full(len(tasks), 3e-4)  # the latest cost of each task, per environment step
+        self.tasks, self.goals, self.capacity, self.size, self.num_workers = tasks, goals, capacity, 0, num_workers
+        state_size = 1 + (max(len(task.pristine.physics) for task in tasks) if num_workers else 0)
+        row: list[tuple[Any, ...]] = [(name, "i8") for name in ("task", "goal", "owner", "repeat", "steps")]
+        row += [("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("state", "f8", (state_size,)), ("reward", "f8")]
+        dtype = np.dtype([*row, ("seconds", "f8"), ("success", "?"), ("waiting", "?")], align=True)
+        self.rows, self.before = np.frombuffer(mmap.mmap(-1, 2 * capacity * dtype.itemsize), dtype).reshape(2, -1)  # shared
+        self.episodes: dict[int, Episode] = {}  # this process's copies, by row; stale where another is the last owner
+        self.order: list[int] = []  # the rows, nearest first
         self.pipes: list[Connection] = []
         self.workers: list[BaseProcess] = []
         context = multiprocessing.get_context("fork")  # shares the models, and workers never touch torch
@@ -625,20 +640,29 @@ class VectorEnv:
                     pipe.send_bytes(traceback.format_exc().encode())
 
     def _execute(self, owner: int, command: bytes) -> None:
-        task, goal, repeat, action, obs, reward, success, seconds = (
-            self.rows[name] for name in ("task", "goal", "repeat", "action", "obs", "reward", "success", "seconds")
-        )
+        rows, before = self.rows, self.before
         if command == b"reset":
-            own_rows = np.flatnonzero(self.rows["owner"] == owner).tolist()
-            self.episodes = {i: self.tasks[task[i]].reset(self.goals[task[i]][goal[i]]) for i in own_rows}
-        for i, episode in self.episodes.items():
-            if command == b"step" and not repeat[i]:
-                reward[i], success[i] = 0, False
-            elif command == b"step":
-                started = time.perf_counter()
-                reward[i], success[i] = self.tasks[task[i]].step(episode, action[i], repeat[i])
-                seconds[i] += time.perf_counter() - started
-            obs[i] = episode.obs
+            # Keeping to its own stretch of rows spares a process most of the first, slow resets.
+            size = np.count_nonzero(rows["task"] >= 0)
+            distances = np.abs(np.arange(size) - owner * size / max(self.num_workers, 1))
+            self.episodes, self.order = {}, distances.argsort().tolist()
+        waiting = rows["waiting"]
+        for i in self.order:
+            if not waiting[i]:
+                continue
+            waiting[i], row = False, rows[i]
+            task = self.tasks[row["task"]]
+            if i not in self.episodes:
+                self.episodes[i] = task.reset(self.goals[row["task"]][row["goal"]])
+            episode, started = self.episodes[i], time.perf_counter()
+            if command == b"step":
+                if before["owner"][i] not in (-1, owner):
+                    task.restore(episode, before["state"][i], before["obs"][i])
+                row["reward"], row["success"] = task.step(episode, row["action"], row["repeat"])
+                if self.num_workers:
+                    task.save(episode, row["state"])
+                row["owner"], row["seconds"] = owner, row["seconds"] + time.perf_counter() - started
+            row["obs"] = episode.obs
 
     def _send(self, command: bytes) -> None:
         for pipe in self.pipes:
@@ -657,15 +681,10 @@ class VectorEnv:
         return self.rows["obs"][: self.size].copy()
 
     def reset(self, task_ids: np.ndarray, goal_ids: np.ndarray, busy_seconds: float = 0.0) -> np.ndarray:
-        """Starts one episode per row. `busy_seconds` is the caller's own work per step of all rows, at a repeat of 1."""
-        played = self.rows[self.rows["steps"] > 0]
-        self.step_seconds[played["task"]] = played["seconds"] / played["steps"]
-        self.size, self.rows["owner"], self.rows["seconds"], self.rows["steps"] = len(task_ids), -1, 0, 0
-        self.rows["task"][: self.size], self.rows["goal"][: self.size] = task_ids, goal_ids
-        costs, loads = self.step_seconds[task_ids], np.array([busy_seconds] + [0.0] * len(self.workers))
-        for i in np.argsort(-costs):
-            self.rows["owner"][i] = owner = loads.argmin()
-            loads[owner] += costs[i]
+        """Starts one episode per row. `busy_seconds` is accepted for older callers, and has no effect."""
+        self.rows["task"], self.rows["owner"], self.rows["seconds"], self.rows["steps"] = -1, -1, 0, 0
+        self.size, rows = len(task_ids), self.rows[: len(task_ids)]
+        rows["task"], rows["goal"], rows["waiting"] = task_ids, goal_ids, True
         self._send(b"reset")
         self._execute(0, b"reset")
         return self._wait()  # (rows, 39)
@@ -675,8 +694,9 @@ class VectorEnv:
         if not np.isfinite(actions).all():
             raise Fault("the policy's actions are non-finite, so training has diverged; lower the learning rates")
         rows = self.rows[: self.size]
-        rows["action"], rows["repeat"] = actions, repeat
+        rows["action"], rows["repeat"], rows["waiting"], rows["reward"], rows["success"] = actions, repeat, repeat, 0, False
         rows["steps"] += repeat
+        self.before[: self.size] = rows
         self._send(b"step")
 
     def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -1576,7 +1596,6 @@ def train(args: Args) -> dict[str, Any]:
 
         try:
             mark()
-            learning_seconds = 0.0
             while run.env_steps < total_steps:
                 if run.evaluation_due():
                     run.add_evaluation(score(args.eval_goals))
@@ -1588,12 +1607,9 @@ def train(args: Args) -> dict[str, Any]:
                 if learning := run.env_steps >= max(args.learning_starts, 1):
                     replay.plan(curriculum.shares(), rng.random())
 
-                before = run.seconds["learning"]
                 with run.timing("simulation"):
-                    goal_ids = rng.integers(GOALS_PER_TASK, size=num_envs)
-                    obs = envs.reset(task_ids, goal_ids, busy_seconds=learning_seconds / args.episode_length)
+                    obs = envs.reset(task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
                 episodes, solved, returns = play_round(args, run, envs, learner, obs, acting_tasks.to(device), learning)
-                learning_seconds = run.seconds["learning"] - before
 
                 replay.add(episodes | {"task": torch.from_numpy(task_ids)})
                 replay.track_rewards(torch.from_numpy(task_ids), episodes["reward"])

@@ -75,10 +75,10 @@ def test_bad_flags(monkeypatch, capsys, tmp_path, flags, message):
 def test_training_hides_the_goal_fixes_it_within_a_trial_and_never_plays_a_test_task(tmp_path, monkeypatch):
     resets, steps, reset, step_wait = [], [], rl2.VectorEnv.reset, rl2.VectorEnv.step_wait
 
-    def record_reset(envs, task_ids, goal_ids, *busy_seconds):
-        if busy_seconds:  # evaluation gives none
+    def record_reset(envs, task_ids, goal_ids):
+        if not (tmp_path / "policy.pt").exists():  # written just before the final evaluation
             resets.append((task_ids.tolist(), goal_ids.tolist()))
-        return reset(envs, task_ids, goal_ids, *busy_seconds)
+        return reset(envs, task_ids, goal_ids)
 
     def record_step(envs):
         outcome = step_wait(envs)

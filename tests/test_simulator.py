@@ -62,6 +62,23 @@ def test_equals_stock(stock_process, name, show_goal):
                 assert np.abs(episode.obs - obs).max() <= 1e-9
 
 
+@pytest.mark.parametrize("name", sac.SUITES["mt50"])
+def test_an_episode_can_change_simulators_at_any_step(name):
+    home, *others = (sac.Task(name, show_goal=True) for _ in range(3))
+    rng, expert, goal = np.random.default_rng(0), ENV_POLICY_MAP[name](), home.draw_goals(np.random.RandomState(0))[0]
+    settled, copies = home.reset(goal), [task.reset(goal) for task in others]
+    state, obs = np.zeros(len(settled.physics) + 5), settled.obs
+    for step in range(50):
+        with warnings.catch_warnings(action="ignore"):
+            action = (expert.get_action(obs.copy()) + 0.2 * rng.normal(size=4)).astype(np.float32)
+        task, episode = others[step % 2], copies[step % 2]
+        if step:
+            task.restore(episode, state, obs)
+        assert task.step(episode, action, 3) == home.step(settled, action, 3)
+        assert np.array_equal(obs := episode.obs, settled.obs)
+        task.save(episode, state)
+
+
 def vectors(stock_tasks):
     return np.concatenate([pickle.loads(task.data)["rand_vec"] for task in stock_tasks])
 

@@ -1,5 +1,6 @@
 """The vector environment, and evaluation on it."""
 
+import itertools
 import os
 import signal
 from contextlib import closing
@@ -18,34 +19,64 @@ def world():
     return sac.make_tasks(NAMES, 0, True, False)
 
 
-def play(world, workers, busy_seconds):
-    rng, history = np.random.default_rng(0), []
+def play(world, workers, caller_waits=(False,)):
+    """Also returns who stepped each row. A caller that waits leaves all rows to the workers."""
+    rng, history, owners, waits = np.random.default_rng(0), [], [], itertools.cycle(caller_waits)
     with closing(sac.VectorEnv(*world, capacity=7, num_workers=workers)) as envs:
         for rows in (7, 2, 5):
-            history.append(envs.reset(rng.integers(3, size=rows), rng.integers(4, size=rows), busy_seconds))
+            history.append(envs.reset(rng.integers(3, size=rows), rng.integers(4, size=rows)))
             for _ in range(10):
-                envs.step_async(rng.uniform(-1, 1, (rows, 4)), repeat=2)
+                envs.step_async(rng.uniform(-1, 1, (rows, 4)), repeat=rng.integers(3, size=rows))
+                if next(waits):
+                    assert all(pipe.poll(60) for pipe in envs.pipes)
                 history += envs.step_wait()
-    return np.concatenate([part.ravel() for part in history])
+                owners += envs.rows["owner"].tolist()
+    return np.concatenate([part.ravel() for part in history]), set(owners)
 
 
-@pytest.mark.parametrize(("workers", "busy_seconds"), [(1, 0), (1, 10), (3, 0.001)])
-def test_outcome_does_not_depend_on_who_steps(world, workers, busy_seconds):
-    assert np.array_equal(play(world, workers, busy_seconds), play(world, 0, 0))
+@pytest.mark.parametrize(("workers", "caller_waits"), [(1, [False]), (1, [True, False]), (3, [False, False, True])])
+def test_outcome_does_not_depend_on_who_steps(world, workers, caller_waits):
+    assert np.array_equal(play(world, workers, caller_waits)[0], play(world, 0)[0])
 
 
-def test_an_idle_caller_simulates_and_a_busy_one_does_not(world):
-    with closing(sac.VectorEnv(*world, capacity=6, num_workers=2)) as envs:
-        envs.reset(np.zeros(6, int), np.zeros(6, int))
-        assert np.bincount(envs.rows["owner"]).tolist() == [2, 2, 2]
-        envs.reset(np.zeros(6, int), np.zeros(6, int), busy_seconds=10)
-        assert np.bincount(envs.rows["owner"]).tolist() == [0, 3, 3]
+def test_workers_take_the_rows_of_a_busy_caller(world):
+    assert play(world, 2, caller_waits=[True])[1] - {-1} in ({1}, {2}, {1, 2})
+
+
+def test_the_caller_takes_the_rows_of_a_slow_worker(world):
+    with closing(sac.VectorEnv(*world, capacity=4, num_workers=1)) as envs:
+        envs.reset(np.zeros(4, int), np.zeros(4, int), busy_seconds=10)
+        os.kill(envs.workers[0].pid, signal.SIGSTOP)
+        os.waitpid(envs.workers[0].pid, os.WUNTRACED)
+        envs.step_async(np.ones((4, 4)))
+        envs._execute(0, b"step")
+        os.kill(envs.workers[0].pid, signal.SIGCONT)
+        envs.step_wait()
+        assert envs.rows["owner"].tolist() == [0, 0, 0, 0]
+
+
+def test_two_processes_that_claim_one_row_write_the_same_outcome(world):
+    with closing(sac.VectorEnv(*world, capacity=3, num_workers=1)) as envs:
+        envs.reset(np.arange(3), np.zeros(3, int))
+        for action in np.random.default_rng(0).uniform(-1, 1, (5, 3, 4)):
+            envs.step_async(action, repeat=2)
+            assert envs.pipes[0].poll(60)
+            workers_rows, envs.rows["waiting"] = envs.rows.copy(), True
+            envs.step_wait()
+            assert (workers_rows["owner"].tolist(), envs.rows["owner"].tolist()) == ([1, 1, 1], [0, 0, 0])
+            for field in ("obs", "state", "reward", "success"):
+                assert np.array_equal(envs.rows[field], workers_rows[field], equal_nan=True)
 
 
 def test_a_dead_or_failing_worker_is_named(world):
     with closing(sac.VectorEnv(*world, capacity=2, num_workers=1)) as envs:
+        envs.reset(np.zeros(2, int), np.zeros(2, int))
+        envs.rows["task"] = 99
+        envs.step_async(np.zeros((2, 4)))
+        assert envs.pipes[0].poll(60)
+        envs.rows["waiting"] = False
         with pytest.raises(sac.Fault, match="IndexError"):
-            envs.reset(np.zeros(2, int), np.full(2, 99), busy_seconds=10)
+            envs.step_wait()
         os.kill(envs.workers[0].pid, signal.SIGKILL)
         with pytest.raises(sac.Fault, match="died with exit code -9"):
             envs.reset(np.zeros(2, int), np.zeros(2, int))
