@@ -55,7 +55,7 @@ def watch_training(script: Path, flags: list[str]) -> Training:
 
 def filled_learner(flags: list[str]) -> tuple[sac.Learner, int]:
     """A learner whose replay is full of random numbers, and its number of tasks."""
-    args, names = sac.resolve_tasks(sac.parse_args(flags), sac.SUITES)
+    args, names = sac.resolve_tasks(sac.resolve_critic(sac.parse_args(flags)), sac.SUITES)
     device = sac.choose_device(args.device)
     replay = sac.Replay(len(names), args, device)
     for array in replay.arrays.values():

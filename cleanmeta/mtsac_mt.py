@@ -169,8 +169,8 @@ class Args:
     """units in each hidden layer of a critic"""
     hidden_layers: Count = 2
     """hidden layers in every network"""
-    critic: Literal["categorical", "scalar"] = "categorical"
-    """return distributions, averaged over the critics; or values, of which the smallest counts"""
+    critic: Literal["auto", "scalar", "categorical"] = "auto"
+    """values or return distributions; auto is scalar, except that a resumed run keeps its own"""
     num_critics: Count = 1
     """critics in the ensemble"""
 
@@ -1261,7 +1261,7 @@ class Critics(nn.Module):
         super().__init__()
         self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
         self.register_buffer("atoms", torch.linspace(LOWEST_ATOM, HIGHEST_ATOM, NUM_ATOMS), persistent=False)
-        self.categorical = args.critic == "categorical"
+        self.categorical = args.critic != "scalar"  # callers that skip `resolve_critic` rely on atoms by default
         inputs, outputs = count_features(args.features) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
         self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
         if args.network == "garage":
@@ -1422,7 +1422,7 @@ class Learner(nn.Module):
         self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
         self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
         self.optimizers = self.critic_optimizer, self.actor_optimizer
-        critic_loss = categorical_critic_loss if args.critic == "categorical" else scalar_critic_loss
+        critic_loss = categorical_critic_loss if self.critics.categorical else scalar_critic_loss
         self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
         self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
@@ -1542,6 +1542,15 @@ def play_round(
     return episodes, solved, returns
 
 
+def resolve_critic(args: Args) -> Args:
+    """Settles `--critic auto`, so that the command that began a categorical run also resumes it."""
+    if args.critic != "auto":
+        return args
+    config = Path(args.run_dir or "").expanduser() / "config.json"
+    begun_with = read_json(config).get("critic") if args.run_dir and config.is_file() else None
+    return replace(args, critic="categorical" if begun_with == "categorical" else "scalar")
+
+
 def check_settings(args: Args, num_tasks: int) -> None:
     round_steps = num_tasks * args.envs_per_task * args.episode_length
     if args.buffer_size < round_steps:
@@ -1554,7 +1563,7 @@ def check_settings(args: Args, num_tasks: int) -> None:
 
 def train(args: Args) -> dict[str, Any]:
     """Trains or resumes one run, and returns the content of its result.json."""
-    args, names = resolve_tasks(Args(**checked_settings(asdict(args))), SUITES)
+    args, names = resolve_tasks(resolve_critic(Args(**checked_settings(asdict(args)))), SUITES)
     check_settings(args, len(names))
     device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
     round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)

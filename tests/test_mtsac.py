@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 from cleanmeta import mtsac_mt as sac
 
 CPU = torch.device("cpu")
-PRESETS = ["fast", "reference"]
+VARIANTS = {"fast": {"critic": "scalar"}, "reference": {"preset": "reference"}, "categorical": {"critic": "categorical"}}
 
 
 def small(preset="fast", **changes):
@@ -53,7 +53,7 @@ def test_windows_match_numbers_worked_by_hand():
     assert torch.equal(replay.arrays["reward"], rewards)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
+@pytest.mark.parametrize("preset", ["fast", "reference"])
 def test_saved_replay_holds_raw_rewards(tmp_path, preset):
     train(tmp_path, "--preset", preset, "--total-timesteps", 80, "--tasks", "reach-v3", "--action-repeat", 1)
     episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
@@ -183,7 +183,8 @@ def test_the_curriculum_favours_failing_tasks_and_good_lenders():
         "--noise-correlation 0",
         "--focus 0 --borrow 0",
         "--network garage",
-        "--critic scalar",
+        "--critic categorical",
+        "--reward-scaling std",
         "--n-step 1",
         "--no-autotune",
         "--amp",
@@ -195,11 +196,11 @@ def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
 
 
 @pytest.mark.parametrize("amp", [False, True])
-@pytest.mark.parametrize("preset", PRESETS)
-def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_the_losses_compile_with_no_graph_break(monkeypatch, variant, amp):
     graphs, weights = compile_and_count_graphs(monkeypatch), []
     for compiled in (True, False):
-        args = small(preset, compile=compiled, amp=amp)
+        args = small(**VARIANTS[variant], compile=compiled, amp=amp)
         learner = sac.Learner(3, args, filled_replay(args), CPU)
         for _ in range(4):
             learner.update()
@@ -208,11 +209,11 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
     assert torch.allclose(*weights, atol=1e-2 if amp else 1e-5)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, variant):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
-    args, device = small(preset), torch.device("meta")
+    args, device = small(**VARIANTS[variant]), torch.device("meta")
     learner = sac.Learner(3, args, sac.Replay(3, args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner._update(train_actor=True)
@@ -221,10 +222,10 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
 
 @needs_cuda
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("preset", PRESETS)
-def test_cuda_updates_never_wait_for_the_host(preset, compiled):
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_cuda_updates_never_wait_for_the_host(variant, compiled):
     torch.compiler.reset()
-    args, device = small(preset, compile=compiled), torch.device("cuda", 0)
+    args, device = small(**VARIANTS[variant], compile=compiled), torch.device("cuda", 0)
     learner = sac.Learner(3, args, filled_replay(args, device), device)
     for _ in range(10):
         learner.update()
@@ -239,7 +240,7 @@ def test_cuda_updates_never_wait_for_the_host(preset, compiled):
 
 
 @needs_cuda
-@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile"])
+@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--critic categorical --compile"])
 def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train(tmp_path, "--device", "cuda", *flags.split())

@@ -31,7 +31,7 @@ def test_published_runs_have_todays_defaults(run):
     default = vars(
         script.parse_args(["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")])
     )
-    assert published | {"config": None} == default
+    assert published | {"config": None} == default | ({"critic": "scalar"} if script is sac else {})  # what auto settles on
 
 
 @pytest.mark.parametrize("script", ["mtsac_mt", "te_ppo_mt50"])

@@ -77,7 +77,7 @@ def test_preset_then_file_then_flags(tmp_path, encoding):
 
 def test_a_runs_config_starts_the_same_run_elsewhere(finished):
     args = parse("--config", finished / "config.json")
-    assert args == sac.replace(sac.parse_args(TINY), config=str(finished / "config.json"))
+    assert args == sac.replace(sac.parse_args(TINY), critic="scalar", config=str(finished / "config.json"))
     assert parse("--benchmark mt10 --config", finished / "config.json").tasks == ()
 
 
@@ -103,7 +103,7 @@ def test_a_runs_config_starts_the_same_run_elsewhere(finished):
         ("--buffer-size 1e13", "lower --buffer-size"),
         ("--buffer-size 10", "one round"),
         ("--batch-size 9", "a row for each task"),
-        ("--reward-scaling std", "--critic scalar"),
+        ("--critic categorical --reward-scaling std", "--critic scalar"),
         ("--config /no/such/file.json", "cannot read"),
         ("--benchmark reach-v3 --run-dir /dev/null/run", "cannot write"),
     ],

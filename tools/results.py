@@ -121,10 +121,10 @@ def ablation_table(groups: list[Group]) -> Table:
 
 def ablation_groups() -> list[Group]:
     (full,) = load("mtsac_mt", "mt10")
-    groups = [Group(full.settings | {"exp_name": "default"}, full.runs[:2]), *load("mtsac_mt", "ablation")]
-    for group in groups:
-        group.label = group.settings["exp_name"]
-    return groups
+    variants = load("mtsac_mt", "ablation")
+    for group in variants:
+        group.label = group.runs[0].folder.parent.name
+    return [Group(full.settings, full.runs[:2], "default"), *variants]
 
 
 def tables() -> dict[str, Table]:
