@@ -81,7 +81,9 @@ def replay() -> Rows:
         sac.parse_args(["--benchmark", "mt50"]).buffer_size,
         ["--benchmark", "mt50", "--device", "cpu", "--buffer-size"],
     )
-    large, default = (1 / update_seconds([*flags, str(factor * size)], updates=400) for factor in (10, 1))
+    # In turns, so that a slow spell of the host falls on both.
+    turns = [[update_seconds([*flags, str(factor * size)], updates=300) for factor in (10, 1)] for _ in range(4)]
+    large, default = (len(seconds) / sum(seconds) for seconds in zip(*turns, strict=True))
     yield row("Updates with ten times the replay, MT-SAC, MT50", large, default, "per s", "the default replay")
 
 
