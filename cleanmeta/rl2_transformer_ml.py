@@ -23,6 +23,7 @@ import copy
 import difflib
 import fcntl
 import functools
+import gc
 import hashlib
 import io
 import itertools
@@ -659,6 +660,8 @@ class VectorEnv:
         self.pipes: list[Connection] = []
         self.workers: list[BaseProcess] = []
         context = multiprocessing.get_context("fork")  # shares the models, and workers never touch torch
+        if num_workers:  # a full collection writes to every object it visits, and so would copy the shared pages
+            gc.freeze()
         for owner in range(1, num_workers + 1):
             near_end, far_end = context.Pipe()
             self.pipes.append(near_end)
@@ -752,6 +755,8 @@ class VectorEnv:
         for worker in self.workers:
             worker.kill()
             worker.join()
+        if self.workers:
+            gc.unfreeze()
 
 
 # --- end common block: vector environment ---

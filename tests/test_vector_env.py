@@ -1,8 +1,10 @@
 """The vector environment, and evaluation on it."""
 
+import gc
 import itertools
 import os
 import signal
+import weakref
 from contextlib import closing
 
 import numpy as np
@@ -41,6 +43,27 @@ def test_outcome_does_not_depend_on_who_steps(world, workers, caller_waits):
 
 def test_workers_take_the_rows_of_a_busy_caller(world):
     assert play(world, 2, caller_waits=[True])[1] - {-1} in ({1}, {2}, {1, 2})
+
+
+def test_garbage_collection_leaves_forked_memory_shared(world):
+    with closing(sac.VectorEnv(*world, capacity=2, num_workers=1)) as envs:
+        envs.reset(np.zeros(2, int), np.zeros(2, int))
+        private = psutil.Process().memory_full_info().uss
+        gc.collect()
+        assert psutil.Process().memory_full_info().uss - private < 10e6
+
+
+def test_older_garbage_is_collected_after_closing(world):
+    class Cycle:
+        def __init__(self):
+            self.itself = self
+
+    cycle = Cycle()
+    watched = weakref.ref(cycle)
+    with closing(sac.VectorEnv(*world, capacity=2, num_workers=1)):
+        del cycle
+    gc.collect()
+    assert watched() is None
 
 
 def test_the_caller_takes_the_rows_of_a_slow_worker(world):
