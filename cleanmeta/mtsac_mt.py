@@ -15,8 +15,6 @@ Training goes in rounds. A round plays one episode in every environment and upda
 step; its episodes then join the replay. Documentation: docs/mtsac.md.
 """
 
-from __future__ import annotations
-
 import copy
 import difflib
 import fcntl
@@ -479,7 +477,7 @@ class Episode:
     site_pos: np.ndarray
     obs: np.ndarray
 
-    def copy(self, **attributes: Any) -> Episode:
+    def copy(self, **attributes: Any) -> Self:
         return replace(self, attributes=self.attributes | attributes, physics=self.physics.copy())
 
 

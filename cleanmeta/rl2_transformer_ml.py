@@ -17,8 +17,6 @@ Training goes in rounds. A round plays one trial in every environment, learning 
 to the replay. Documentation: docs/rl2.md.
 """
 
-from __future__ import annotations
-
 import copy
 import difflib
 import fcntl
@@ -519,7 +517,7 @@ class Episode:
     site_pos: np.ndarray
     obs: np.ndarray
 
-    def copy(self, **attributes: Any) -> Episode:
+    def copy(self, **attributes: Any) -> Self:
         return replace(self, attributes=self.attributes | attributes, physics=self.physics.copy())
 
 

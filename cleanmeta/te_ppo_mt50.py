@@ -17,8 +17,6 @@ Training goes in rounds. A round plays one episode in every environment, on all 
 and drops them. Documentation: docs/te_ppo.md.
 """
 
-from __future__ import annotations
-
 import copy
 import difflib
 import fcntl
@@ -475,7 +473,7 @@ class Episode:
     site_pos: np.ndarray
     obs: np.ndarray
 
-    def copy(self, **attributes: Any) -> Episode:
+    def copy(self, **attributes: Any) -> Self:
         return replace(self, attributes=self.attributes | attributes, physics=self.physics.copy())
 
 
