@@ -1,6 +1,7 @@
 """Scripts stand alone, their common blocks agree, and the package installs."""
 
 import ast
+import cProfile
 import os
 import shutil
 import subprocess
@@ -28,6 +29,14 @@ def test_a_script_copied_alone_trains(script, tmp_path):
     flags = BRIEF.split() if "learning_starts" in script.read_text() else BRIEF.replace("--learning-starts 0", "").split()
     subprocess.run([sys.executable, script.name, *flags], cwd=tmp_path, env=CLEAN_ENVIRONMENT, check=True)
     assert (tmp_path / "run/result.json").exists()
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_a_script_reads_its_flags_under_a_profiler(script):
+    """A profiler runs a script under its own module's name, where annotations kept as text cannot be looked up."""
+    namespace = {"__name__": cProfile.__name__, "__file__": str(script)}
+    exec(compile(script.read_text(), script, "exec"), namespace)
+    assert namespace["parse_args"](["--seed", "3"]).seed == 3
 
 
 def test_common_blocks_agree():
@@ -75,7 +84,8 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
         f"cleanmeta-{name}" for name in "run report evaluate video speed".split()
     }
     if source == "git":
-        assert all("--benchmark" in run(sys.executable, "-m", f"cleanmeta.{script.stem}", "--help") for script in SCRIPTS)
+        assert all((site / "cleanmeta" / script.name).read_bytes() == script.read_bytes() for script in SCRIPTS)
+        assert "--benchmark" in run(sys.executable, "-m", "cleanmeta.mtsac_mt", "--help")
         assert "RUN" in run(sys.executable, site / "cleanmeta/benchmark/video.py", "--help")  # as --capture-video calls it
     else:
         assert "reach-v3" in run(

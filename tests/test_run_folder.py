@@ -21,7 +21,8 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from cleanmeta import mtsac_mt as sac
 
-LONG = "--total-timesteps", 4000
+LONG = "--total-timesteps", 1360
+INTERRUPTIBLE = "--total-timesteps", 4000  # lasts until a signal arrives
 needs_a_worker = pytest.mark.skipif(sac.usable_cores() < 2, reason="one core has no room for a worker")
 
 
@@ -50,6 +51,12 @@ def has_evaluated(folder):
 def uninterrupted(tmp_path_factory):
     folder = tmp_path_factory.mktemp("uninterrupted")
     train(folder, *LONG)
+    return outcome(folder)
+
+
+@pytest.fixture(scope="module")
+def unsignalled(tmp_path_factory):
+    train(folder := tmp_path_factory.mktemp("unsignalled"), *INTERRUPTIBLE)
     return outcome(folder)
 
 
@@ -113,8 +120,9 @@ def test_the_reference_preset_resumes_exactly(tmp_path):
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGUSR2, signal.SIGKILL])
-def test_resuming_after_a_signal(tmp_path, uninterrupted, number):
-    process = start(tmp_path, *LONG, "--checkpoint-seconds", 0.1 if number == signal.SIGKILL else 999, start_new_session=True)
+def test_resuming_after_a_signal(tmp_path, unsignalled, number):
+    seconds = 0.1 if number == signal.SIGKILL else 999
+    process = start(tmp_path, *INTERRUPTIBLE, "--checkpoint-seconds", seconds, start_new_session=True)
     wait_for(has_evaluated(tmp_path))
     workers = psutil.Process(process.pid).children()
     os.kill(process.pid, number) if number == signal.SIGKILL else os.killpg(process.pid, number)
@@ -126,8 +134,8 @@ def test_resuming_after_a_signal(tmp_path, uninterrupted, number):
     if number != signal.SIGKILL:
         assert process.returncode == 128 + number and "Traceback" not in output
         assert torch.load(tmp_path / "checkpoint.pt")["env_steps"] >= 480
-    train(tmp_path, *LONG)
-    assert outcome(tmp_path) == uninterrupted
+    train(tmp_path, *INTERRUPTIBLE)
+    assert outcome(tmp_path) == unsignalled
 
 
 def test_a_signal_abandons_an_evaluation_and_the_printed_command_resumes(tmp_path):
