@@ -15,12 +15,14 @@ class Published(NamedTuple):
 PUBLISHED = {
     "mt10": [
         Published("TOPPO", 0.972, "20M", 10),
+        Published("Multi-head SAC (35M parameters)", 0.937, "20M"),
         Published("MT-PPO", 0.852, "20M"),
         Published("MT-SAC", 0.683, "up to 500M"),
         Published("TE-PPO", 0.209, "up to 200M"),
     ],
     "mt50": [
         Published("TOPPO", 0.909, "100M", 10, "19.8 hours on a GPU and 16 cores"),
+        Published("Multi-head SAC (35M parameters)", 0.825, "100M"),
         Published("MT-PPO", 0.785, "100M", None, "8.7 hours on a GPU and 16 cores"),
         Published("MT-SAC", 0.385, "up to 500M"),
         Published("TE-PPO", 0.118, "up to 500M"),

@@ -52,8 +52,10 @@ def comparison(title: str, groups: list[Group], published: list[Published]) -> l
     for group in groups:
         cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
         cost = f"{mean(group, 'wall_seconds') / 3600:.1f} hours on {cores} CPU core{'s' * (cores > 1)}"
-        method, steps = f"cleanmeta {METHODS[group.settings['exp_name']]}", f"{mean(group, 'env_steps') / 1e6:.1f}M"
-        rows.append([None if rows else title, method, Estimate(mean(group, "success")), len(group.runs), steps, cost])
+        raw = group.settings["features"] == "raw"
+        method = f"cleanmeta {METHODS[Path(group.settings['script']).stem]}" + (", raw observations" if raw else "")
+        steps = f"{mean(group, 'env_steps') / 1e6:.1f}M"
+        rows.append([None if rows else title, method, estimate(scores(group)), len(group.runs), steps, cost])
     for method, success, steps, seeds, cost in published:
         rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
     return rows
@@ -132,7 +134,7 @@ def tables() -> dict[str, Table]:
     reach, meta = load("rl2_transformer_ml", "ml1-reach-v3", "ablation"), load("rl2_transformer_ml", "ml10", "ml45")
     speed = json.loads((RESULTS / "speed.json").read_bytes())
     return {
-        "headline": headline(sac + ppo, meta),
+        "headline": headline(sac + load("mtsac_mt", "ablation/raw-observations") + ppo, meta),
         "scores": score_table(sac, "On fresh goals (%)", fresh_success),
         "weak-tasks": weak_tasks(sac[1], below=0.9),
         "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
