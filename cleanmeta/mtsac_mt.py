@@ -240,6 +240,543 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     return dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
 
 
+# --- begin common block: episode store ---
+
+
+class EpisodeStore:
+    """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
+
+    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
+        self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
+        check_memory(self.nbytes, device, "replay", "--buffer-size")
+        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
+        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
+
+    def slots(self, first: int, end: int) -> Tensor:
+        return torch.arange(first, end) % self.capacity
+
+    def add(self, episodes: dict[str, Tensor]) -> None:
+        end = self.count + len(next(iter(episodes.values())))
+        for name, array in self.arrays.items():
+            array[self.slots(self.count, end)] = episodes[name].to(array)
+        self.count = end
+
+    def save(self, run: "Run") -> None:
+        """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
+        folder, oldest = run.path / "replay", self.count - self.capacity
+        folder.mkdir(exist_ok=True)
+        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
+        if first < self.count:
+            episodes = {name: array[self.slots(first, self.count)].cpu() for name, array in self.arrays.items()}
+            write_atomically(folder / f"{first}-{self.count}.pt", serialise({"format": RUN_FORMAT, "episodes": episodes}))
+            self.chunks = [(start, end) for start, end in self.chunks if end > oldest] + [(first, self.count)]
+        run.marked["state"]["replay_chunks"] = self.chunks
+        run.save()
+        for path in set(folder.glob("*-*.pt*")) - {folder / f"{start}-{end}.pt" for start, end in self.chunks}:
+            path.unlink()
+
+    def load(self, run: "Run") -> None:
+        self.chunks = run.resumed["replay_chunks"]
+        for start, end in self.chunks:
+            self.count = start
+            self.add(load_tensors(run.path / "replay" / f"{start}-{end}.pt")["episodes"])
+
+
+# --- end common block: episode store ---
+
+
+# --- begin common block: features ---
+
+
+OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
+
+
+def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
+    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+    if kind == "raw":
+        return obs
+    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
+    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
+    features = [
+        *(8 * (position - table_centre) for position in (hand, item, goal)),
+        2 * gripper - 1,
+        item_quat,
+        15 * (item - hand),
+        10 * (goal - item),
+        np.tanh(50 * (item - hand)),  # close-ups of the last two
+        np.tanh(30 * (goal - item)),
+        8 * (second_item - item) * second_item.any(1, keepdims=True),
+        100 * (hand - obs[:, 18:21]),  # movement since the last step
+        20 * (gripper - obs[:, 21:22]),
+        (100 * (item - obs[:, 22:25])).clip(-5, 5),
+    ]
+    return np.concatenate(features, axis=1).clip(-10, 10)
+
+
+def count_features(kind: str) -> int:
+    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
+
+
+# --- end common block: features ---
+
+
+# Networks. Their `obs` is the output of `extract_features`.
+
+NUM_ATOMS, LOWEST_ATOM, HIGHEST_ATOM = 51, -1.0, 10.0
+BEST_RETURN = 9.0  # what rewards are scaled to; the atoms leave room on both sides for the entropy term
+
+
+def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
+        norm = nn.LayerNorm(width) if args.network == "layernorm" else nn.Identity()
+        layers += [nn.Linear(fan_in, width), norm, nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
+
+
+def initialise(network: nn.Module, weight_init: Callable[[Tensor], Tensor]) -> None:
+    for layer in network.modules():
+        if isinstance(layer, nn.Linear):
+            weight_init(layer.weight)
+            nn.init.zeros_(layer.bias)
+
+
+def task_codes(num_tasks: int, args: Args) -> Tensor:
+    """One-hots, doubled beside the relative features so that those do not drown them."""
+    return torch.eye(num_tasks) * (2 if args.features == "relative" else 1)
+
+
+class Actor(nn.Module):
+    """A Gaussian squashed by tanh. Calling it gives the deterministic action."""
+
+    codes: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
+        self.net = mlp(count_features(args.features) + num_tasks, args.actor_width, 2 * ACTION_DIM, args)
+        self.clip_log_std = args.network == "garage"
+        if args.network == "garage":
+            initialise(self.net, nn.init.xavier_uniform_)
+        else:  # start with a mean near 0 and a std near 1
+            initialise(self.net[-1], lambda weight: weight.data.mul_(0.1))
+
+    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
+        return self.net(torch.cat([obs, self.codes[task]], 1))[:, :ACTION_DIM].tanh()
+
+    def sample(self, obs: Tensor, task: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Actions (batch, 4) and their log-probabilities (batch,), from standard normal `noise`."""
+        mean, log_std = self.net(torch.cat([obs, self.codes[task]], 1)).float().chunk(2, 1)
+        log_std = log_std.clamp(-20, 2) if self.clip_log_std else 3.5 * (log_std + 0.5).tanh() - 1.5  # in (-5, 2)
+        noise = torch.randn_like(mean) if noise is None else noise
+        unsquashed = mean + log_std.exp() * noise
+        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
+        log_prob = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope
+        return unsquashed.tanh(), log_prob.sum(1)
+
+
+class Critics(nn.Module):
+    """Each critic gives logits over the atoms of the return, or one value."""
+
+    codes: Tensor
+    atoms: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
+        self.register_buffer("atoms", torch.linspace(LOWEST_ATOM, HIGHEST_ATOM, NUM_ATOMS), persistent=False)
+        self.categorical = args.critic != "scalar"  # callers that skip `resolve_critic` rely on atoms by default
+        inputs, outputs = count_features(args.features) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
+        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
+        if args.network == "garage":
+            initialise(self.nets, nn.init.xavier_normal_)
+
+    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+        inputs = torch.cat([obs, self.codes[task], action], 1)
+        return torch.stack([net(inputs) for net in self.nets]).float()  # (critics, batch, atoms or 1)
+
+    def value(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+        outputs = self(obs, task, action)
+        return (outputs.softmax(2) * self.atoms).sum(2).mean(0) if self.categorical else outputs.amin((0, 2))  # (batch,)
+
+
+# Replay
+
+
+class Batch(NamedTuple):
+    obs: Tensor  # (batch, features)
+    task: Tensor  # (batch,)
+    action: Tensor  # (batch, 4)
+    reward: Tensor  # (batch,) scaled, and summed with discounts up to next_obs
+    discount: Tensor  # (batch,) never 0, because an episode's end is only a time limit
+    next_obs: Tensor  # (batch, features)
+
+
+def spread(shares: np.ndarray, count: int, offset: float) -> np.ndarray:
+    """`count` task indices in proportion to `shares`. The `offset`, in [0, 1), decides who gets the remainders."""
+    return np.searchsorted(np.cumsum(shares)[:-1] / shares.sum(), (np.arange(count) + offset) / count, side="right")
+
+
+class Replay(EpisodeStore):
+    """Episodes with their raw rewards. Scaling happens in `sample`, so old and new episodes always agree."""
+
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
+        self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
+        self.discount = args.gamma**args.action_repeat
+        shapes = {
+            "obs": (self.length + 1, count_features(args.features)),
+            "action": (self.length, ACTION_DIM),
+            "reward": (self.length,),  # the mean over the steps for which the action was held
+            "task": (),
+        }
+        super().__init__(args.buffer_size // args.episode_length, shapes, device)
+        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
+        self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
+        self.lookahead = torch.arange(args.n_step, device=device)
+        # `plan` fills these in place: slots sorted by task, and for each row of a batch its task's part of that list.
+        self.slots_by_task = torch.zeros(self.capacity, dtype=torch.long, device=device)
+        self.row_task, self.row_first, self.row_count = torch.zeros(3, args.batch_size, dtype=torch.long, device=device)
+        self.row_scale = torch.zeros(args.batch_size, device=device)
+
+    def track_rewards(self, task_ids: Tensor, rewards: Tensor) -> None:
+        """Updates the statistics that scale rewards, from new episodes: (episodes,) and (episodes, length)."""
+        if self.args.reward_scaling == "return":
+            returns = [rewards[:, -5:].mean(1) / (1 - self.discount)]  # as if the episode went on as it ended
+            for reward in rewards.T.flip(0):
+                returns.append(reward + self.discount * returns[-1])
+            self.stats["best_return"].scatter_reduce_(0, task_ids, torch.stack(returns).amax(0), "amax")
+            return
+        for task, episode in zip(task_ids.tolist(), rewards.tolist(), strict=True):
+            mean, variance = self.stats["mean"][task].item(), self.stats["variance"][task].item()
+            for reward in episode:
+                mean += 0.001 * (reward - mean)
+                variance += 0.001 * ((reward - mean) ** 2 - variance)
+            self.stats["mean"][task], self.stats["variance"][task] = mean, variance
+
+    def reward_scales(self) -> Tensor:
+        if self.args.reward_scaling == "return":
+            return BEST_RETURN / self.stats["best_return"]
+        return 1 / self.stats["variance"].sqrt().clamp(min=0.01)  # the floor bounds a constant reward
+
+    def plan(self, shares: np.ndarray, offset: float) -> None:
+        """Fixes how many rows of each batch every task gets, until the replay next changes."""
+        stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
+        counts = stored.bincount(minlength=len(shares))
+        tasks = torch.from_numpy(spread(shares * (counts > 0).numpy(), self.args.batch_size, offset))
+        self.slots_by_task[: len(stored)] = stored.argsort(stable=True)
+        self.row_task[:], self.row_scale[:] = tasks, self.reward_scales()[tasks]
+        self.row_first[:], self.row_count[:] = (counts.cumsum(0) - counts)[tasks], counts[tasks]
+
+    def sample(self) -> Batch:
+        slot = self.slots_by_task[self.row_first + torch.randint_like(self.row_count, 2**40) % self.row_count]
+        start = torch.randint_like(slot, self.length)
+        end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
+        window = start[:, None] + self.lookahead  # (batch, n_step)
+        rewards = self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)]
+        reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(1) * self.row_scale
+        obs, action = self.arrays["obs"], self.arrays["action"]
+        return Batch(
+            obs[slot, start], self.row_task, action[slot, start], reward, self.discount ** (end - start), obs[slot, end]
+        )
+
+
+# Losses. Each returns what to minimise, and a mean to log.
+
+
+def project(returns: Tensor, probs: Tensor) -> Tensor:
+    """Splits the probability of each return between the two atoms around it. All shapes are (batch, atoms)."""
+    position = ((returns - LOWEST_ATOM) * ((NUM_ATOMS - 1) / (HIGHEST_ATOM - LOWEST_ATOM))).clamp(0, NUM_ATOMS - 1)
+    below = position.long().clamp(0, NUM_ATOMS - 2)
+    above_probs = probs * (position - below)
+    return torch.zeros_like(probs).scatter_add(1, below, probs - above_probs).scatter_add(1, below + 1, above_probs)
+
+
+def categorical_critic_loss(
+    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Cross-entropy to the soft return distribution, averaged over the target critics."""
+    with torch.no_grad():
+        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
+        next_probs = targets(batch.next_obs, batch.task, next_action).softmax(2).mean(0)  # (batch, atoms)
+        soft_reward = batch.reward - batch.discount * log_alpha[batch.task].exp() * next_log_prob
+        target = project(soft_reward[:, None] + batch.discount[:, None] * critics.atoms, next_probs)
+    log_probs = critics(batch.obs, batch.task, batch.action).log_softmax(2)  # (critics, batch, atoms)
+    return -(target * log_probs).sum((0, 2)).mean(), (target * critics.atoms).sum(1).mean()
+
+
+def scalar_critic_loss(
+    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor]:
+    """Squared error to the soft value under the lowest target critic."""
+    with torch.no_grad():
+        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
+        next_value = targets.value(batch.next_obs, batch.task, next_action) - log_alpha[batch.task].exp() * next_log_prob
+        target = batch.reward + batch.discount * next_value  # (batch,)
+    values = critics(batch.obs, batch.task, batch.action).squeeze(2)  # (critics, batch)
+    return (values - target).square().sum(0).mean(), target.mean()
+
+
+def actor_loss(
+    actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, target_entropy: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The actor's loss, the temperatures' loss, and the policy's entropy."""
+    action, log_prob = actor.sample(batch.obs, batch.task)
+    row_log_alpha = log_alpha[batch.task]  # (batch,)
+    policy_loss = (row_log_alpha.detach().exp() * log_prob - critics.value(batch.obs, batch.task, action)).mean()
+    alpha_loss = -(row_log_alpha * (log_prob.detach() + target_entropy)).mean()
+    return policy_loss, alpha_loss, -log_prob.detach().mean()
+
+
+class Learner(nn.Module):
+    """The networks, their optimisers, and the update."""
+
+    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.replay, self.updates = args, replay, 0
+        self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
+        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
+        self.to(device)
+        self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
+        self.critic_weights: list[Tensor] = [*self.critics.parameters()]
+        self.target_weights: list[Tensor] = [*self.targets.parameters()]
+        graphed = args.compile and device.type == "cuda"
+        adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+        self.critic_optimizer = adamw(self.critic_weights, args.q_lr)
+        self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
+        self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
+        self.optimizers = self.critic_optimizer, self.actor_optimizer
+        critic_loss = categorical_critic_loss if self.critics.categorical else scalar_critic_loss
+        self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
+        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
+        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
+
+    def update(self) -> None:
+        self.updates += 1
+        self.steps[self.updates % self.args.policy_frequency == 0]()
+
+    def _update(self, train_actor: bool) -> None:
+        batch = self.replay.sample()
+        critic_loss, target_value = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
+        self.critic_optimizer.zero_grad()
+        critic_loss.backward()
+        self.critic_optimizer.step()
+        self.latest[:2] = torch.stack([critic_loss / self.args.num_critics, target_value]).detach()
+        if train_actor:
+            policy_loss, alpha_loss, entropy = self.actor_loss(
+                self.actor, self.critics, self.log_alpha, batch, self.args.target_entropy
+            )
+            self.actor_optimizer.zero_grad()
+            (policy_loss + alpha_loss).backward(inputs=self.actor_weights)  # skips the critics' weight gradients
+            self.actor_optimizer.step()
+            self.latest[2:] = torch.stack([policy_loss, alpha_loss, entropy]).detach()
+            with torch.no_grad():
+                torch._foreach_lerp_(self.target_weights, self.critic_weights, self.args.tau)
+
+    def metrics(self) -> dict[str, float]:
+        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/alpha_loss", "losses/entropy")
+        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": self.log_alpha.exp().mean().item()}
+
+    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
+        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+        return {"updates": self.updates, "latest": self.latest, "moments": moments}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.updates, self.latest[:] = state["updates"], state["latest"]
+        for optimizer, moments in zip(self.optimizers, state["moments"], strict=True):
+            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
+
+
+# Curriculum
+
+
+class Curriculum:
+    """Spends episodes on the tasks that still fail, and lets those borrow behaviour from the others.
+
+    A policy that has never lifted an object cannot learn that lifting pays. Run under the one-hot of a task that has,
+    it often lifts this object too, and the episode joins the replay under its true task.
+    """
+
+    def __init__(self, num_tasks: int, args: Args, rng: np.random.Generator) -> None:
+        self.args, self.rng = args, rng
+        self.success = np.zeros(num_tasks)  # a moving average over the episodes that borrowed nothing
+        self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent return when borrowing
+        self.steps = np.zeros(num_tasks, int)
+
+    def shares(self) -> np.ndarray:
+        return 1 + self.args.focus * (1 - self.success)
+
+    def choose_lenders(self, task_ids: np.ndarray) -> np.ndarray:
+        """For each episode, the task whose behaviour opens it: its own, the best lender so far, or a new try."""
+        lenders = task_ids.copy()
+        for row, task in enumerate(task_ids):
+            if self.rng.random() < self.args.borrow * (1 - self.success[task]) ** 2 and len(self.success) > 1:
+                odds = (self.success + 0.02) * (np.arange(len(self.success)) != task)
+                exploit = self.rng.random() < 0.5 and self.lender_reward[task].any()
+                lenders[row] = (
+                    self.lender_reward[task].argmax() if exploit else self.rng.choice(len(odds), p=odds / odds.sum())
+                )
+        return lenders
+
+    def record(self, task_ids: np.ndarray, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
+        for task, lender, success, episode_return in zip(task_ids, lenders, solved, returns, strict=True):
+            self.steps[task] += self.args.episode_length
+            if lender == task:
+                self.success[task] += 0.1 * (success - self.success[task])
+            else:
+                earlier = self.lender_reward[task, lender] or episode_return
+                self.lender_reward[task, lender] = (episode_return + earlier) / 2
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Views of the state, to save from and to load into."""
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "lender_reward", "steps")}
+
+
+# Training
+
+
+def play_round(
+    args: Args, run: "Run", envs: "VectorEnv", learner: Learner, obs: np.ndarray, acting_tasks: Tensor, learning: bool
+) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
+    """Plays the episodes that begin at `obs`, learning meanwhile. Also returns their successes and their returns."""
+    device, env_steps = acting_tasks.device, run.env_steps
+    observations, actions, rewards = [], [], []
+    solved, returns, noise = np.zeros(len(obs), bool), np.zeros(len(obs)), torch.randn(len(obs), ACTION_DIM, device=device)
+    for step, tasks in zip(range(0, args.episode_length, args.action_repeat), acting_tasks, strict=True):
+        repeat = min(args.action_repeat, args.episode_length - step)
+        with run.timing("simulation"), torch.no_grad():
+            observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
+            noise = args.noise_correlation * noise + math.sqrt(1 - args.noise_correlation**2) * torch.randn_like(noise)
+            actions.append(learner.actor.sample(observations[-1].to(device), tasks, noise)[0].cpu())
+            envs.step_async(actions[-1].numpy(), repeat)
+        env_steps, earlier_steps = env_steps + len(obs) * repeat, env_steps
+        with run.timing("learning"):  # while the workers simulate
+            updates_due = int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)
+            for _ in range(updates_due if learning else 0):
+                learner.update()
+                run.poll()
+        with run.timing("simulation"):
+            obs, reward, success = envs.step_wait()
+        rewards.append(torch.from_numpy(reward / repeat).float())
+        solved, returns = solved | success, returns + reward
+        run.poll(env_steps)
+    observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
+    episodes = {"obs": torch.stack(observations, 1), "action": torch.stack(actions, 1), "reward": torch.stack(rewards, 1)}
+    return episodes, solved, returns
+
+
+def resolve_critic(args: Args) -> Args:
+    """Settles `--critic auto`, so that the command that began a categorical run also resumes it."""
+    if args.critic != "auto":
+        return args
+    config = Path(args.run_dir or "").expanduser() / "config.json"
+    begun_with = read_json(config).get("critic") if args.run_dir and config.is_file() else None
+    return replace(args, critic="categorical" if begun_with == "categorical" else "scalar")
+
+
+def check_settings(args: Args, num_tasks: int) -> None:
+    round_steps = num_tasks * args.envs_per_task * args.episode_length
+    if args.buffer_size < round_steps:
+        raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {round_steps} or more")
+    if args.batch_size < num_tasks:
+        raise Refusal(f"--batch-size must have a row for each task: raise it to {num_tasks} or more")
+    if args.critic == "categorical" and args.reward_scaling != "return":
+        raise Refusal("returns would leave the critic's atoms; use --reward-scaling return, or --critic scalar")
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Trains or resumes one run, and returns the content of its result.json."""
+    args, names = resolve_tasks(resolve_critic(Args(**checked_settings(asdict(args)))), SUITES)
+    check_settings(args, len(names))
+    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
+    round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)
+    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
+
+    torch.manual_seed(args.seed)
+    rng = np.random.default_rng(args.seed)
+    replay, curriculum = Replay(len(names), args, device), Curriculum(len(names), args, rng)
+    learner = Learner(len(names), args, replay, device)
+    statistics = replay.stats | curriculum.arrays()  # views, for checkpoints
+    tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
+    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
+
+    with closing(envs), Run(args, describe_run(names, [], goals, device)) as run:
+
+        def score(num_goals: int) -> dict[str, Any]:
+            with run.timing("evaluation"):
+                agent = Agent(learner.actor, len(names), args.features, args.action_repeat)
+                return evaluate(agent, envs, names, num_goals, args.eval_episode_length, run.poll)
+
+        def mark() -> None:
+            state = {"learner": learner.state_dict(), "statistics": statistics, "random": random_state(rng, device)}
+            run.mark(state, policy={"actor": learner.actor.state_dict()})
+
+        if run.result:
+            print(f"This run is finished; a larger --total-timesteps extends it.\n{run.summary()}")
+            return run.result
+        if run.resumed:
+            replay.load(run)
+            learner.load_state_dict(run.resumed["learner"])
+            set_random_state(run.resumed["random"], rng, device)
+            for name, values in statistics.items():
+                values.copy_(run.resumed["statistics"][name])
+        parameters = sum(weight.numel() for weight in learner.actor_weights + learner.critic_weights)
+        print(f"MT-SAC, {args.preset} preset, on {args.benchmark}: {', '.join(names)}")
+        print(f"{parameters:,} parameters on {device} | replay up to {replay.nbytes / 1e6:,.0f} MB", end=" | ")
+        print(f"{args.steps_per_update:g} steps per update | {num_envs} environments | {num_workers} workers")
+        run.start(total_steps)
+
+        try:
+            mark()
+            while run.env_steps < total_steps:
+                if run.evaluation_due():
+                    run.add_evaluation(score(args.eval_goals))
+
+                # Plan the round. Lenders act for the first 20 to 80% of an episode.
+                task_ids = spread(curriculum.shares(), num_envs, rng.random())
+                lenders, handovers = curriculum.choose_lenders(task_ids), rng.uniform(0.2, 0.8, num_envs) * replay.length
+                acting_tasks = torch.from_numpy(np.where(np.arange(replay.length)[:, None] < handovers, lenders, task_ids))
+                if learning := run.env_steps >= max(args.learning_starts, 1):
+                    replay.plan(curriculum.shares(), rng.random())
+
+                with run.timing("simulation"):
+                    obs = envs.reset(task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
+                episodes, solved, returns = play_round(args, run, envs, learner, obs, acting_tasks.to(device), learning)
+
+                replay.add(episodes | {"task": torch.from_numpy(task_ids)})
+                replay.track_rewards(torch.from_numpy(task_ids), episodes["reward"])
+                curriculum.record(task_ids, lenders, solved, returns)
+                row = task_metrics(names, task_ids, solved, returns) | (learner.metrics() if learning else {})
+                row |= {f"steps/{name}": int(steps) for name, steps in zip(names, curriculum.steps, strict=True)}
+                run.end_round(run.env_steps + round_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
+                with run.timing("checkpoints"):
+                    mark()
+                    if run.checkpoint_due() or run.env_steps == total_steps:
+                        replay.save(run)
+            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
+            result = run.finish(score(args.final_eval_goals))
+        except Stopped:
+            replay.save(run)
+            raise
+    print(run.summary())
+    return result
+
+
+def load_agent(run_dir: str | Path) -> "Agent":
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
+    config = read_json(Path(run_dir) / "config.json")
+    num_tasks = len(config.pop("run")["train_tasks"])
+    weights, args = load_tensors(Path(run_dir) / "policy.pt")["actor"], Args(**checked_settings(config))
+    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
+        actor = Actor(num_tasks, args)
+    actor.load_state_dict(weights)
+    return Agent(actor, num_tasks, args.features, args.action_repeat)
+
+
+# ===== Nothing below shapes learning =====
+
 # --- begin common block: settings ---
 
 # These may differ when a run resumes, because they do not change what it learns.
@@ -373,7 +910,6 @@ def share_cores(args: Args, num_envs: int) -> int:
 # --- begin common block: simulator ---
 # Meta-World with the same physics and each task's own reward code, but without the overhead around them.
 
-OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
 ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
@@ -998,51 +1534,6 @@ def main() -> None:
 
 # --- end common block: run folder ---
 
-# --- begin common block: episode store ---
-
-
-class EpisodeStore:
-    """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
-
-    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
-        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
-        self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
-        check_memory(self.nbytes, device, "replay", "--buffer-size")
-        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
-        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
-
-    def slots(self, first: int, end: int) -> Tensor:
-        return torch.arange(first, end) % self.capacity
-
-    def add(self, episodes: dict[str, Tensor]) -> None:
-        end = self.count + len(next(iter(episodes.values())))
-        for name, array in self.arrays.items():
-            array[self.slots(self.count, end)] = episodes[name].to(array)
-        self.count = end
-
-    def save(self, run: Run) -> None:
-        """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
-        folder, oldest = run.path / "replay", self.count - self.capacity
-        folder.mkdir(exist_ok=True)
-        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
-        if first < self.count:
-            episodes = {name: array[self.slots(first, self.count)].cpu() for name, array in self.arrays.items()}
-            write_atomically(folder / f"{first}-{self.count}.pt", serialise({"format": RUN_FORMAT, "episodes": episodes}))
-            self.chunks = [(start, end) for start, end in self.chunks if end > oldest] + [(first, self.count)]
-        run.marked["state"]["replay_chunks"] = self.chunks
-        run.save()
-        for path in set(folder.glob("*-*.pt*")) - {folder / f"{start}-{end}.pt" for start, end in self.chunks}:
-            path.unlink()
-
-    def load(self, run: Run) -> None:
-        self.chunks = run.resumed["replay_chunks"]
-        for start, end in self.chunks:
-            self.count = start
-            self.add(load_tensors(run.path / "replay" / f"{start}-{end}.pt")["episodes"])
-
-
-# --- end common block: episode store ---
-
 # --- begin common block: accelerator ---
 
 
@@ -1099,37 +1590,6 @@ def set_random_state(state: dict[str, Any], rng: np.random.Generator, device: to
 
 # --- end common block: accelerator ---
 
-# --- begin common block: features ---
-
-
-def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
-    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
-    if kind == "raw":
-        return obs
-    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
-    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
-    features = [
-        *(8 * (position - table_centre) for position in (hand, item, goal)),
-        2 * gripper - 1,
-        item_quat,
-        15 * (item - hand),
-        10 * (goal - item),
-        np.tanh(50 * (item - hand)),  # close-ups of the last two
-        np.tanh(30 * (goal - item)),
-        8 * (second_item - item) * second_item.any(1, keepdims=True),
-        100 * (hand - obs[:, 18:21]),  # movement since the last step
-        20 * (gripper - obs[:, 21:22]),
-        (100 * (item - obs[:, 22:25])).clip(-5, 5),
-    ]
-    return np.concatenate(features, axis=1).clip(-10, 10)
-
-
-def count_features(kind: str) -> int:
-    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
-
-
-# --- end common block: features ---
-
 # --- begin common block: multi-task evaluation ---
 
 SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50": list(env_dict.MT50_V3)}
@@ -1168,7 +1628,7 @@ class Agent:
 
 
 def evaluate(
-    agent: Any, envs: VectorEnv, names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
+    agent: Any, envs: "VectorEnv", names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """One episode on each of the first `num_goals` goals of every task. Success at any step counts.
 
@@ -1198,459 +1658,6 @@ def evaluate(
 
 
 # --- end common block: multi-task evaluation ---
-
-# Networks. Their `obs` is the output of `extract_features`.
-
-NUM_ATOMS, LOWEST_ATOM, HIGHEST_ATOM = 51, -1.0, 10.0
-BEST_RETURN = 9.0  # what rewards are scaled to; the atoms leave room on both sides for the entropy term
-
-
-def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
-        norm = nn.LayerNorm(width) if args.network == "layernorm" else nn.Identity()
-        layers += [nn.Linear(fan_in, width), norm, nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Linear(width, outputs))
-
-
-def initialise(network: nn.Module, weight_init: Callable[[Tensor], Tensor]) -> None:
-    for layer in network.modules():
-        if isinstance(layer, nn.Linear):
-            weight_init(layer.weight)
-            nn.init.zeros_(layer.bias)
-
-
-def task_codes(num_tasks: int, args: Args) -> Tensor:
-    """One-hots, doubled beside the relative features so that those do not drown them."""
-    return torch.eye(num_tasks) * (2 if args.features == "relative" else 1)
-
-
-class Actor(nn.Module):
-    """A Gaussian squashed by tanh. Calling it gives the deterministic action."""
-
-    codes: Tensor
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
-        self.net = mlp(count_features(args.features) + num_tasks, args.actor_width, 2 * ACTION_DIM, args)
-        self.clip_log_std = args.network == "garage"
-        if args.network == "garage":
-            initialise(self.net, nn.init.xavier_uniform_)
-        else:  # start with a mean near 0 and a std near 1
-            initialise(self.net[-1], lambda weight: weight.data.mul_(0.1))
-
-    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
-        return self.net(torch.cat([obs, self.codes[task]], 1))[:, :ACTION_DIM].tanh()
-
-    def sample(self, obs: Tensor, task: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Actions (batch, 4) and their log-probabilities (batch,), from standard normal `noise`."""
-        mean, log_std = self.net(torch.cat([obs, self.codes[task]], 1)).float().chunk(2, 1)
-        log_std = log_std.clamp(-20, 2) if self.clip_log_std else 3.5 * (log_std + 0.5).tanh() - 1.5  # in (-5, 2)
-        noise = torch.randn_like(mean) if noise is None else noise
-        unsquashed = mean + log_std.exp() * noise
-        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
-        log_prob = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope
-        return unsquashed.tanh(), log_prob.sum(1)
-
-
-class Critics(nn.Module):
-    """Each critic gives logits over the atoms of the return, or one value."""
-
-    codes: Tensor
-    atoms: Tensor
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
-        self.register_buffer("atoms", torch.linspace(LOWEST_ATOM, HIGHEST_ATOM, NUM_ATOMS), persistent=False)
-        self.categorical = args.critic != "scalar"  # callers that skip `resolve_critic` rely on atoms by default
-        inputs, outputs = count_features(args.features) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
-        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
-        if args.network == "garage":
-            initialise(self.nets, nn.init.xavier_normal_)
-
-    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([obs, self.codes[task], action], 1)
-        return torch.stack([net(inputs) for net in self.nets]).float()  # (critics, batch, atoms or 1)
-
-    def value(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        outputs = self(obs, task, action)
-        return (outputs.softmax(2) * self.atoms).sum(2).mean(0) if self.categorical else outputs.amin((0, 2))  # (batch,)
-
-
-# Replay
-
-
-class Batch(NamedTuple):
-    obs: Tensor  # (batch, features)
-    task: Tensor  # (batch,)
-    action: Tensor  # (batch, 4)
-    reward: Tensor  # (batch,) scaled, and summed with discounts up to next_obs
-    discount: Tensor  # (batch,) never 0, because an episode's end is only a time limit
-    next_obs: Tensor  # (batch, features)
-
-
-def spread(shares: np.ndarray, count: int, offset: float) -> np.ndarray:
-    """`count` task indices in proportion to `shares`. The `offset`, in [0, 1), decides who gets the remainders."""
-    return np.searchsorted(np.cumsum(shares)[:-1] / shares.sum(), (np.arange(count) + offset) / count, side="right")
-
-
-class Replay(EpisodeStore):
-    """Episodes with their raw rewards. Scaling happens in `sample`, so old and new episodes always agree."""
-
-    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
-        self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
-        self.discount = args.gamma**args.action_repeat
-        shapes = {
-            "obs": (self.length + 1, count_features(args.features)),
-            "action": (self.length, ACTION_DIM),
-            "reward": (self.length,),  # the mean over the steps for which the action was held
-            "task": (),
-        }
-        super().__init__(args.buffer_size // args.episode_length, shapes, device)
-        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
-        self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
-        self.lookahead = torch.arange(args.n_step, device=device)
-        # `plan` fills these in place: slots sorted by task, and for each row of a batch its task's part of that list.
-        self.slots_by_task = torch.zeros(self.capacity, dtype=torch.long, device=device)
-        self.row_task, self.row_first, self.row_count = torch.zeros(3, args.batch_size, dtype=torch.long, device=device)
-        self.row_scale = torch.zeros(args.batch_size, device=device)
-
-    def track_rewards(self, task_ids: Tensor, rewards: Tensor) -> None:
-        """Updates the statistics that scale rewards, from new episodes: (episodes,) and (episodes, length)."""
-        if self.args.reward_scaling == "return":
-            returns = [rewards[:, -5:].mean(1) / (1 - self.discount)]  # as if the episode went on as it ended
-            for reward in rewards.T.flip(0):
-                returns.append(reward + self.discount * returns[-1])
-            self.stats["best_return"].scatter_reduce_(0, task_ids, torch.stack(returns).amax(0), "amax")
-            return
-        for task, episode in zip(task_ids.tolist(), rewards.tolist(), strict=True):
-            mean, variance = self.stats["mean"][task].item(), self.stats["variance"][task].item()
-            for reward in episode:
-                mean += 0.001 * (reward - mean)
-                variance += 0.001 * ((reward - mean) ** 2 - variance)
-            self.stats["mean"][task], self.stats["variance"][task] = mean, variance
-
-    def reward_scales(self) -> Tensor:
-        if self.args.reward_scaling == "return":
-            return BEST_RETURN / self.stats["best_return"]
-        return 1 / self.stats["variance"].sqrt().clamp(min=0.01)  # the floor bounds a constant reward
-
-    def plan(self, shares: np.ndarray, offset: float) -> None:
-        """Fixes how many rows of each batch every task gets, until the replay next changes."""
-        stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
-        counts = stored.bincount(minlength=len(shares))
-        tasks = torch.from_numpy(spread(shares * (counts > 0).numpy(), self.args.batch_size, offset))
-        self.slots_by_task[: len(stored)] = stored.argsort(stable=True)
-        self.row_task[:], self.row_scale[:] = tasks, self.reward_scales()[tasks]
-        self.row_first[:], self.row_count[:] = (counts.cumsum(0) - counts)[tasks], counts[tasks]
-
-    def sample(self) -> Batch:
-        slot = self.slots_by_task[self.row_first + torch.randint_like(self.row_count, 2**40) % self.row_count]
-        start = torch.randint_like(slot, self.length)
-        end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
-        window = start[:, None] + self.lookahead  # (batch, n_step)
-        rewards = self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)]
-        reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(1) * self.row_scale
-        obs, action = self.arrays["obs"], self.arrays["action"]
-        return Batch(
-            obs[slot, start], self.row_task, action[slot, start], reward, self.discount ** (end - start), obs[slot, end]
-        )
-
-
-# Losses. Each returns what to minimise, and a mean to log.
-
-
-def project(returns: Tensor, probs: Tensor) -> Tensor:
-    """Splits the probability of each return between the two atoms around it. All shapes are (batch, atoms)."""
-    position = ((returns - LOWEST_ATOM) * ((NUM_ATOMS - 1) / (HIGHEST_ATOM - LOWEST_ATOM))).clamp(0, NUM_ATOMS - 1)
-    below = position.long().clamp(0, NUM_ATOMS - 2)
-    above_probs = probs * (position - below)
-    return torch.zeros_like(probs).scatter_add(1, below, probs - above_probs).scatter_add(1, below + 1, above_probs)
-
-
-def categorical_critic_loss(
-    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    """Cross-entropy to the soft return distribution, averaged over the target critics."""
-    with torch.no_grad():
-        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
-        next_probs = targets(batch.next_obs, batch.task, next_action).softmax(2).mean(0)  # (batch, atoms)
-        soft_reward = batch.reward - batch.discount * log_alpha[batch.task].exp() * next_log_prob
-        target = project(soft_reward[:, None] + batch.discount[:, None] * critics.atoms, next_probs)
-    log_probs = critics(batch.obs, batch.task, batch.action).log_softmax(2)  # (critics, batch, atoms)
-    return -(target * log_probs).sum((0, 2)).mean(), (target * critics.atoms).sum(1).mean()
-
-
-def scalar_critic_loss(
-    actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch
-) -> tuple[Tensor, Tensor]:
-    """Squared error to the soft value under the lowest target critic."""
-    with torch.no_grad():
-        next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
-        next_value = targets.value(batch.next_obs, batch.task, next_action) - log_alpha[batch.task].exp() * next_log_prob
-        target = batch.reward + batch.discount * next_value  # (batch,)
-    values = critics(batch.obs, batch.task, batch.action).squeeze(2)  # (critics, batch)
-    return (values - target).square().sum(0).mean(), target.mean()
-
-
-def actor_loss(
-    actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, target_entropy: float
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The actor's loss, the temperatures' loss, and the policy's entropy."""
-    action, log_prob = actor.sample(batch.obs, batch.task)
-    row_log_alpha = log_alpha[batch.task]  # (batch,)
-    policy_loss = (row_log_alpha.detach().exp() * log_prob - critics.value(batch.obs, batch.task, action)).mean()
-    alpha_loss = -(row_log_alpha * (log_prob.detach() + target_entropy)).mean()
-    return policy_loss, alpha_loss, -log_prob.detach().mean()
-
-
-class Learner(nn.Module):
-    """The networks, their optimisers, and the update."""
-
-    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.replay, self.updates = args, replay, 0
-        self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
-        self.to(device)
-        self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
-        self.critic_weights: list[Tensor] = [*self.critics.parameters()]
-        self.target_weights: list[Tensor] = [*self.targets.parameters()]
-        graphed = args.compile and device.type == "cuda"
-        adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
-        self.critic_optimizer = adamw(self.critic_weights, args.q_lr)
-        self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
-        self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
-        self.optimizers = self.critic_optimizer, self.actor_optimizer
-        critic_loss = categorical_critic_loss if self.critics.categorical else scalar_critic_loss
-        self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
-        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
-        self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
-
-    def update(self) -> None:
-        self.updates += 1
-        self.steps[self.updates % self.args.policy_frequency == 0]()
-
-    def _update(self, train_actor: bool) -> None:
-        batch = self.replay.sample()
-        critic_loss, target_value = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
-        self.critic_optimizer.zero_grad()
-        critic_loss.backward()
-        self.critic_optimizer.step()
-        self.latest[:2] = torch.stack([critic_loss / self.args.num_critics, target_value]).detach()
-        if train_actor:
-            policy_loss, alpha_loss, entropy = self.actor_loss(
-                self.actor, self.critics, self.log_alpha, batch, self.args.target_entropy
-            )
-            self.actor_optimizer.zero_grad()
-            (policy_loss + alpha_loss).backward(inputs=self.actor_weights)  # skips the critics' weight gradients
-            self.actor_optimizer.step()
-            self.latest[2:] = torch.stack([policy_loss, alpha_loss, entropy]).detach()
-            with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.critic_weights, self.args.tau)
-
-    def metrics(self) -> dict[str, float]:
-        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/alpha_loss", "losses/entropy")
-        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": self.log_alpha.exp().mean().item()}
-
-    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
-        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
-        return {"updates": self.updates, "latest": self.latest, "moments": moments}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.updates, self.latest[:] = state["updates"], state["latest"]
-        for optimizer, moments in zip(self.optimizers, state["moments"], strict=True):
-            optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
-
-
-# Curriculum
-
-
-class Curriculum:
-    """Spends episodes on the tasks that still fail, and lets those borrow behaviour from the others.
-
-    A policy that has never lifted an object cannot learn that lifting pays. Run under the one-hot of a task that has,
-    it often lifts this object too, and the episode joins the replay under its true task.
-    """
-
-    def __init__(self, num_tasks: int, args: Args, rng: np.random.Generator) -> None:
-        self.args, self.rng = args, rng
-        self.success = np.zeros(num_tasks)  # a moving average over the episodes that borrowed nothing
-        self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent return when borrowing
-        self.steps = np.zeros(num_tasks, int)
-
-    def shares(self) -> np.ndarray:
-        return 1 + self.args.focus * (1 - self.success)
-
-    def choose_lenders(self, task_ids: np.ndarray) -> np.ndarray:
-        """For each episode, the task whose behaviour opens it: its own, the best lender so far, or a new try."""
-        lenders = task_ids.copy()
-        for row, task in enumerate(task_ids):
-            if self.rng.random() < self.args.borrow * (1 - self.success[task]) ** 2 and len(self.success) > 1:
-                odds = (self.success + 0.02) * (np.arange(len(self.success)) != task)
-                exploit = self.rng.random() < 0.5 and self.lender_reward[task].any()
-                lenders[row] = (
-                    self.lender_reward[task].argmax() if exploit else self.rng.choice(len(odds), p=odds / odds.sum())
-                )
-        return lenders
-
-    def record(self, task_ids: np.ndarray, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
-        for task, lender, success, episode_return in zip(task_ids, lenders, solved, returns, strict=True):
-            self.steps[task] += self.args.episode_length
-            if lender == task:
-                self.success[task] += 0.1 * (success - self.success[task])
-            else:
-                earlier = self.lender_reward[task, lender] or episode_return
-                self.lender_reward[task, lender] = (episode_return + earlier) / 2
-
-    def arrays(self) -> dict[str, Tensor]:
-        """Views of the state, to save from and to load into."""
-        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "lender_reward", "steps")}
-
-
-# Training
-
-
-def play_round(
-    args: Args, run: Run, envs: VectorEnv, learner: Learner, obs: np.ndarray, acting_tasks: Tensor, learning: bool
-) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
-    """Plays the episodes that begin at `obs`, learning meanwhile. Also returns their successes and their returns."""
-    device, env_steps = acting_tasks.device, run.env_steps
-    observations, actions, rewards = [], [], []
-    solved, returns, noise = np.zeros(len(obs), bool), np.zeros(len(obs)), torch.randn(len(obs), ACTION_DIM, device=device)
-    for step, tasks in zip(range(0, args.episode_length, args.action_repeat), acting_tasks, strict=True):
-        repeat = min(args.action_repeat, args.episode_length - step)
-        with run.timing("simulation"), torch.no_grad():
-            observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
-            noise = args.noise_correlation * noise + math.sqrt(1 - args.noise_correlation**2) * torch.randn_like(noise)
-            actions.append(learner.actor.sample(observations[-1].to(device), tasks, noise)[0].cpu())
-            envs.step_async(actions[-1].numpy(), repeat)
-        env_steps, earlier_steps = env_steps + len(obs) * repeat, env_steps
-        with run.timing("learning"):  # while the workers simulate
-            updates_due = int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)
-            for _ in range(updates_due if learning else 0):
-                learner.update()
-                run.poll()
-        with run.timing("simulation"):
-            obs, reward, success = envs.step_wait()
-        rewards.append(torch.from_numpy(reward / repeat).float())
-        solved, returns = solved | success, returns + reward
-        run.poll(env_steps)
-    observations.append(torch.from_numpy(extract_features(obs, args.features)).float())
-    episodes = {"obs": torch.stack(observations, 1), "action": torch.stack(actions, 1), "reward": torch.stack(rewards, 1)}
-    return episodes, solved, returns
-
-
-def resolve_critic(args: Args) -> Args:
-    """Settles `--critic auto`, so that the command that began a categorical run also resumes it."""
-    if args.critic != "auto":
-        return args
-    config = Path(args.run_dir or "").expanduser() / "config.json"
-    begun_with = read_json(config).get("critic") if args.run_dir and config.is_file() else None
-    return replace(args, critic="categorical" if begun_with == "categorical" else "scalar")
-
-
-def check_settings(args: Args, num_tasks: int) -> None:
-    round_steps = num_tasks * args.envs_per_task * args.episode_length
-    if args.buffer_size < round_steps:
-        raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {round_steps} or more")
-    if args.batch_size < num_tasks:
-        raise Refusal(f"--batch-size must have a row for each task: raise it to {num_tasks} or more")
-    if args.critic == "categorical" and args.reward_scaling != "return":
-        raise Refusal("returns would leave the critic's atoms; use --reward-scaling return, or --critic scalar")
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Trains or resumes one run, and returns the content of its result.json."""
-    args, names = resolve_tasks(resolve_critic(Args(**checked_settings(asdict(args)))), SUITES)
-    check_settings(args, len(names))
-    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
-    round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)
-    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
-
-    torch.manual_seed(args.seed)
-    rng = np.random.default_rng(args.seed)
-    replay, curriculum = Replay(len(names), args, device), Curriculum(len(names), args, rng)
-    learner = Learner(len(names), args, replay, device)
-    statistics = replay.stats | curriculum.arrays()  # views, for checkpoints
-    tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
-    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
-
-    with closing(envs), Run(args, describe_run(names, [], goals, device)) as run:
-
-        def score(num_goals: int) -> dict[str, Any]:
-            with run.timing("evaluation"):
-                agent = Agent(learner.actor, len(names), args.features, args.action_repeat)
-                return evaluate(agent, envs, names, num_goals, args.eval_episode_length, run.poll)
-
-        def mark() -> None:
-            state = {"learner": learner.state_dict(), "statistics": statistics, "random": random_state(rng, device)}
-            run.mark(state, policy={"actor": learner.actor.state_dict()})
-
-        if run.result:
-            print(f"This run is finished; a larger --total-timesteps extends it.\n{run.summary()}")
-            return run.result
-        if run.resumed:
-            replay.load(run)
-            learner.load_state_dict(run.resumed["learner"])
-            set_random_state(run.resumed["random"], rng, device)
-            for name, values in statistics.items():
-                values.copy_(run.resumed["statistics"][name])
-        parameters = sum(weight.numel() for weight in learner.actor_weights + learner.critic_weights)
-        print(f"MT-SAC, {args.preset} preset, on {args.benchmark}: {', '.join(names)}")
-        print(f"{parameters:,} parameters on {device} | replay up to {replay.nbytes / 1e6:,.0f} MB", end=" | ")
-        print(f"{args.steps_per_update:g} steps per update | {num_envs} environments | {num_workers} workers")
-        run.start(total_steps)
-
-        try:
-            mark()
-            while run.env_steps < total_steps:
-                if run.evaluation_due():
-                    run.add_evaluation(score(args.eval_goals))
-
-                # Plan the round. Lenders act for the first 20 to 80% of an episode.
-                task_ids = spread(curriculum.shares(), num_envs, rng.random())
-                lenders, handovers = curriculum.choose_lenders(task_ids), rng.uniform(0.2, 0.8, num_envs) * replay.length
-                acting_tasks = torch.from_numpy(np.where(np.arange(replay.length)[:, None] < handovers, lenders, task_ids))
-                if learning := run.env_steps >= max(args.learning_starts, 1):
-                    replay.plan(curriculum.shares(), rng.random())
-
-                with run.timing("simulation"):
-                    obs = envs.reset(task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
-                episodes, solved, returns = play_round(args, run, envs, learner, obs, acting_tasks.to(device), learning)
-
-                replay.add(episodes | {"task": torch.from_numpy(task_ids)})
-                replay.track_rewards(torch.from_numpy(task_ids), episodes["reward"])
-                curriculum.record(task_ids, lenders, solved, returns)
-                row = task_metrics(names, task_ids, solved, returns) | (learner.metrics() if learning else {})
-                row |= {f"steps/{name}": int(steps) for name, steps in zip(names, curriculum.steps, strict=True)}
-                run.end_round(run.env_steps + round_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
-                with run.timing("checkpoints"):
-                    mark()
-                    if run.checkpoint_due() or run.env_steps == total_steps:
-                        replay.save(run)
-            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
-            result = run.finish(score(args.final_eval_goals))
-        except Stopped:
-            replay.save(run)
-            raise
-    print(run.summary())
-    return result
-
-
-def load_agent(run_dir: str | Path) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
-    config = read_json(Path(run_dir) / "config.json")
-    num_tasks = len(config.pop("run")["train_tasks"])
-    weights, args = load_tensors(Path(run_dir) / "policy.pt")["actor"], Args(**checked_settings(config))
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
-        actor = Actor(num_tasks, args)
-    actor.load_state_dict(weights)
-    return Agent(actor, num_tasks, args.features, args.action_repeat)
 
 
 if __name__ == "__main__":

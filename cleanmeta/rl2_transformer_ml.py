@@ -280,6 +280,858 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     return dict(envs_per_task=math.ceil(20 / num_tasks))
 
 
+# --- begin common block: episode store ---
+
+
+class EpisodeStore:
+    """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
+
+    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
+        self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
+        check_memory(self.nbytes, device, "replay", "--buffer-size")
+        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
+        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
+
+    def slots(self, first: int, end: int) -> Tensor:
+        return torch.arange(first, end) % self.capacity
+
+    def add(self, episodes: dict[str, Tensor]) -> None:
+        end = self.count + len(next(iter(episodes.values())))
+        for name, array in self.arrays.items():
+            array[self.slots(self.count, end)] = episodes[name].to(array)
+        self.count = end
+
+    def save(self, run: "Run") -> None:
+        """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
+        folder, oldest = run.path / "replay", self.count - self.capacity
+        folder.mkdir(exist_ok=True)
+        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
+        if first < self.count:
+            episodes = {name: array[self.slots(first, self.count)].cpu() for name, array in self.arrays.items()}
+            write_atomically(folder / f"{first}-{self.count}.pt", serialise({"format": RUN_FORMAT, "episodes": episodes}))
+            self.chunks = [(start, end) for start, end in self.chunks if end > oldest] + [(first, self.count)]
+        run.marked["state"]["replay_chunks"] = self.chunks
+        run.save()
+        for path in set(folder.glob("*-*.pt*")) - {folder / f"{start}-{end}.pt" for start, end in self.chunks}:
+            path.unlink()
+
+    def load(self, run: "Run") -> None:
+        self.chunks = run.resumed["replay_chunks"]
+        for start, end in self.chunks:
+            self.count = start
+            self.add(load_tensors(run.path / "replay" / f"{start}-{end}.pt")["episodes"])
+
+
+# --- end common block: episode store ---
+
+
+# --- begin common block: features ---
+
+
+OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
+
+
+def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
+    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+    if kind == "raw":
+        return obs
+    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
+    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
+    features = [
+        *(8 * (position - table_centre) for position in (hand, item, goal)),
+        2 * gripper - 1,
+        item_quat,
+        15 * (item - hand),
+        10 * (goal - item),
+        np.tanh(50 * (item - hand)),  # close-ups of the last two
+        np.tanh(30 * (goal - item)),
+        8 * (second_item - item) * second_item.any(1, keepdims=True),
+        100 * (hand - obs[:, 18:21]),  # movement since the last step
+        20 * (gripper - obs[:, 21:22]),
+        (100 * (item - obs[:, 22:25])).clip(-5, 5),
+    ]
+    return np.concatenate(features, axis=1).clip(-10, 10)
+
+
+def count_features(kind: str) -> int:
+    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
+
+
+# --- end common block: features ---
+
+# Tokens. There is one for each action: what the agent sees before it, and what the action before it was and earned.
+
+MAX_REWARD, FAINT_REWARD = 10.0, 1e-4
+POSE = 7  # the hand's position, the gripper's opening and the object's position open an observation
+HISTORY = np.dtype(
+    [("pose", "f8", POSE), ("log_reward", "f8"), ("comparable", "?"), ("best_pose", "f8", POSE), ("best_log_reward", "f8")]
+    + [("move_by_move", "f8", (POSE, POSE)), ("move_by_gain", "f8", POSE)]
+)
+
+
+def summarise(
+    history: np.ndarray, pose: np.ndarray, log_reward: np.ndarray, gain: np.ndarray, first: np.ndarray
+) -> np.ndarray:
+    """Updates each row's record of its trial. Returns the slope of the log reward along each part of the pose, (rows, 7).
+
+    The slope is a ridge regression over the last few actions. The best pose outlasts episodes, which attention does not.
+    """
+    better = ~first & (log_reward > history["best_log_reward"])
+    placed = better | (history["best_log_reward"] == 0)
+    history["best_pose"][placed], history["best_log_reward"][better] = pose[placed], log_reward[better]
+    move = (pose - history["pose"]) * [100, 100, 100, 10, 100, 100, 100] * (history["comparable"] & ~first)[:, None]
+    kept = 0.85 * ~first[:, None]
+    history["move_by_move"] = kept[..., None] * history["move_by_move"] + move[:, :, None] * move[:, None]
+    history["move_by_gain"] = kept * history["move_by_gain"] + move * gain.clip(-0.5, 0.5)[:, None]
+    history["pose"] = pose
+    return np.linalg.solve(history["move_by_move"] + 0.05 * np.eye(POSE), history["move_by_gain"][..., None])[..., 0]
+
+
+def make_tokens(
+    history: np.ndarray, obs: np.ndarray, action: np.ndarray, reward: np.ndarray, first: np.ndarray, args: Args
+) -> Tensor:
+    """(rows, token). `reward` is the mean while `action` was held, and `first` marks an episode's first observation."""
+    action, reward, obs = action * (not args.hide_rl2s), reward * (not args.hide_rl2s), obs.copy()
+    obs[:, 36:] *= args.show_goal
+    log_reward = np.log1p(reward.clip(0) / FAINT_REWARD)  # far from the goal, rewards differ only in their logarithms
+    gain = (log_reward - history["log_reward"]) * (history["comparable"] & ~first)
+    parts = [first, action, reward] if args.features == "raw" else [first, action, reward / 5, log_reward / 3 - 2]
+    if args.features == "relative":
+        parts += [np.arcsinh(100 * gain) / 2]
+    if args.summary:
+        pose = obs[:, :POSE] + (args.action_repeat - 1) / 2 * (obs[:, 18 : 18 + POSE] - obs[:, :POSE])  # halfway through
+        slope = summarise(history, pose, log_reward, gain, first)
+        to_best, shortfall = history["best_pose"] - obs[:, :POSE], history["best_log_reward"] - log_reward
+        parts += [np.arcsinh(100 * slope) / 2, np.arcsinh(40 * to_best), np.arcsinh(20 * shortfall) / 2]
+        parts += [history["best_log_reward"] / 3 - 2]
+        if not args.show_goal:  # the best guess at it
+            obs[:, 36:] = history["best_pose"][:, 4:]
+    history["log_reward"], history["comparable"] = log_reward, ~first
+    return torch.from_numpy(np.column_stack([extract_features(obs, args.features), *parts]))
+
+
+def token_size(args: Args) -> int:
+    obs, action = np.zeros((1, OBS_DIM)), np.zeros((1, ACTION_DIM))
+    return make_tokens(np.zeros(1, HISTORY), obs, action, np.zeros(1), np.ones(1, bool), args).shape[1]
+
+
+# Networks. A layer of the sequence model takes windows (batch, steps, width) to the same shape. Its `step` does the same
+# for one token (batch, width), given how many came before it, and updates in place a `memory` that began as zeros.
+
+
+def mlp(inputs: int, widths: Sequence[int], outputs: int) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, width in zip([inputs, *widths], widths, strict=False):
+        layers += [nn.Linear(fan_in, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Linear([inputs, *widths][-1], outputs))
+
+
+class FeedForwardLayer(nn.Module):
+    memory_shape: tuple[int, ...] = (0,)
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        width = args.memory_size
+        self.net = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(True), nn.Linear(4 * width, width))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.net(x)
+
+    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        return self(x)
+
+
+class RecurrentLayer(nn.Module):
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        self.cell, self.memory_shape = nn.GRUCell(args.memory_size, args.memory_size), (args.memory_size,)
+
+    def forward(self, x: Tensor) -> Tensor:
+        hidden = [torch.zeros_like(x[:, 0])]
+        for token in x.unbind(1):  # nn.GRU would not compile
+            hidden.append(self.cell(token, hidden[-1]))
+        return x + torch.stack(hidden[1:], 1)
+
+    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        return x + memory.copy_(self.cell(x, memory))
+
+
+class AttentionLayer(nn.Module):
+    """Attends to the last `max_seq_len` tokens. It knows only their distances, so trials may have any length."""
+
+    slopes: Tensor
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        width, self.heads, self.span = args.memory_size, args.attention_heads, args.max_seq_len
+        self.query_key_value = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
+        self.output, self.feed_forward = nn.Linear(width, width), FeedForwardLayer(args)
+        self.register_buffer("slopes", torch.logspace(0, -8, self.heads, base=2)[:, None, None], persistent=False)
+        self.memory_shape = self.span, 2, self.heads, width // self.heads  # a ring of keys and values
+
+    def attend(self, x: Tensor, query: Tensor, keys_and_values: Tensor, distance: Tensor) -> Tensor:
+        """`distance` is (batch or 1, 1, queries, keys). Each head has its own linear penalty on it, as in ALiBi."""
+        bias = (-self.slopes * distance).masked_fill((distance < 0) | (distance >= self.span), -math.inf)
+        key, value = keys_and_values.permute(2, 0, 3, 1, 4)  # (batch, heads, keys, size)
+        mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, bias.to(query.dtype))
+        return self.feed_forward(x + self.output(mixed.transpose(1, 2).flatten(2)))
+
+    def forward(self, x: Tensor) -> Tensor:
+        projected = self.query_key_value(x).unflatten(2, (3, self.heads, -1))  # (batch, steps, 3, heads, size)
+        steps = torch.arange(x.shape[1], device=x.device)
+        return self.attend(x, projected[:, :, 0], projected[:, :, 1:], (steps[:, None] - steps)[None, None])
+
+    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        projected = self.query_key_value(x).unflatten(1, (3, self.heads, -1))
+        memory[torch.arange(len(x), device=x.device), count % self.span] = projected[:, 1:]
+        distance = (count[:, None] - torch.arange(self.span, device=x.device)) % self.span
+        distance = distance.masked_fill(distance > count[:, None], -1)  # nothing is there yet
+        return self.attend(x[:, None], projected[:, :1], memory, distance[:, None, None])[:, 0]
+
+
+class SequenceModel(nn.Module):
+    """Tokens to states. A state is the last layer's output beside the token itself."""
+
+    moments: Tensor
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        size, self.standardise = token_size(args), args.features == "raw"
+        layer = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "ff": FeedForwardLayer}[args.traj_encoder]
+        self.embed, self.norm = mlp(size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
+        self.layers = cast(Any, nn.ModuleList(layer(args) for _ in range(args.memory_layers)))
+        self.memory_shape, self.state_size = (args.memory_layers, *self.layers[0].memory_shape), args.memory_size + size
+        self.register_buffer("moments", torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, size))  # mean, mean square, count
+
+    def track(self, trials: Tensor) -> None:
+        """Adds the tokens of new trials to the statistics that standardise raw features."""
+        tokens = trials.flatten(0, 1).to(self.moments)
+        self.moments[2] += len(tokens)
+        self.moments[:2].lerp_(torch.stack([tokens.mean(0), tokens.square().mean(0)]), len(tokens) / self.moments[2])
+
+    def scaled(self, tokens: Tensor) -> Tensor:
+        if not self.standardise:
+            return tokens
+        mean, mean_square, _ = self.moments
+        std = (mean_square - mean.square()).clamp(min=0).sqrt()
+        return (tokens - mean) / std.masked_fill(std <= 0.01, 1)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        x = self.embed(tokens := self.scaled(tokens))
+        for layer in self.layers:
+            x = layer(x)
+        return torch.cat([self.norm(x), tokens], -1)
+
+    def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        x = self.embed(tokens := self.scaled(tokens))
+        for layer, layer_memory in zip(self.layers, memory.unbind(1), strict=True):
+            x = layer.step(x, layer_memory, count)
+        return torch.cat([self.norm(x), tokens], -1)
+
+
+class SquashedGaussian(NamedTuple):
+    mean: Tensor  # (..., discounts, 4), before the tanh
+    log_std: Tensor
+
+    def sample(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities, from standard normal `noise`."""
+        if noise is None:  # not randn_like, whose repeated calls torch.compile may merge into one
+            noise = torch.randn(self.mean.shape, dtype=self.mean.dtype, device=self.mean.device)
+        unsquashed = self.mean + self.log_std.exp() * noise
+        return unsquashed.tanh(), self._log_prob(unsquashed, noise)
+
+    def log_prob(self, action: Tensor) -> Tensor:
+        unsquashed = action.clamp(-0.99, 0.99).atanh()
+        return self._log_prob(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
+
+    def _log_prob(self, unsquashed: Tensor, noise: Tensor) -> Tensor:
+        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
+        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope).sum(-1)
+
+
+class Actor(nn.Module):
+    """A policy for each discount."""
+
+    def __init__(self, state_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(state_size, [args.actor_width] * 2, len(args.gammas) * 2 * ACTION_DIM)
+        for weight in self.net[-1].parameters():  # start with a mean near 0 and a std near 1
+            weight.data.mul_(0.1)
+
+    def forward(self, state: Tensor) -> SquashedGaussian:
+        mean, raw_std = self.net(state).float().unflatten(-1, (-1, 2 * ACTION_DIM)).chunk(2, -1)
+        return SquashedGaussian(mean, 3.5 * (raw_std + 0.5).tanh() - 1.5)  # in (-5, 2)
+
+
+class Critics(nn.Module):
+    """Each critic gives logits over bins of the value, for a state, a discount and an action."""
+
+    discounts: Tensor
+    centres: Tensor
+
+    def __init__(self, state_size: int, args: Args) -> None:
+        super().__init__()
+        discounts, self.log_bins = torch.tensor(args.gammas) ** args.action_repeat, args.bins == "log"
+        self.register_buffer("discounts", discounts, persistent=False)  # per action
+        highest = self.to_bin_scale(1.1 * MAX_REWARD / (1 - discounts.max())).item()
+        self.register_buffer("centres", torch.linspace(0, highest, args.num_bins), persistent=False)
+        inputs, widths = state_size + 1 + ACTION_DIM, [args.critic_width] * 2
+        self.nets = nn.ModuleList(mlp(inputs, widths, args.num_bins) for _ in range(args.num_critics))
+
+    def to_bin_scale(self, value: Tensor) -> Tensor:
+        return value.clamp(min=0).log1p() if self.log_bins else value
+
+    def from_bin_scale(self, position: Tensor) -> Tensor:
+        return position.expm1() if self.log_bins else position
+
+    def forward(self, state: Tensor, action: Tensor) -> Tensor:
+        """From (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
+        horizon = (1 / (1 - self.discounts)).log1p()[:, None]
+        horizon = horizon - horizon.mean()
+        inputs = torch.cat([*(x.expand(*action.shape[:-1], -1) for x in (state[..., None, :], horizon)), action], -1)
+        return torch.stack([net(inputs) for net in self.nets]).float()
+
+    def value(self, logits: Tensor) -> Tensor:
+        return self.from_bin_scale((logits.softmax(-1) * self.centres).sum(-1))
+
+    def project(self, returns: Tensor, probs: Tensor) -> Tensor:
+        """Splits the probability of each return between the two bins around it. From (..., returns) to (..., bins)."""
+        position = (self.to_bin_scale(returns) / self.centres[1]).clamp(0, len(self.centres) - 1)
+        below = position.long().clamp(0, len(self.centres) - 2)
+        above_probs, empty = probs * (position - below), probs.new_zeros(*probs.shape[:-1], len(self.centres))
+        return empty.scatter_add(-1, below, probs - above_probs).scatter_add(-1, below + 1, above_probs)
+
+
+# Replay
+
+
+class Batch(NamedTuple):
+    """Windows of trials. A window that a trial's end cuts short is padded on the right."""
+
+    tokens: Tensor  # (batch, steps + 1, token)
+    action: Tensor  # (batch, steps, 4)
+    reward: Tensor  # (batch, steps) as --log-rewards shapes it
+    valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
+    task: Tensor  # (batch,) picks the temperature; no network sees it
+
+
+class Replay(EpisodeStore):
+    """Whole trials with their raw rewards."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        per_episode = math.ceil(args.episode_length / args.action_repeat)
+        self.args, self.length = args, args.k * per_episode  # in actions
+        shapes = {
+            "tokens": (self.length + 1, token_size(args)),  # the last one is the trial's true last observation
+            "action": (self.length, ACTION_DIM),
+            "reward": (self.length,),  # the mean over the steps for which the action was held
+            "task": (),
+        }
+        super().__init__(args.buffer_size // (args.k * args.episode_length), shapes, device)
+        self.offsets = torch.arange(min(args.max_seq_len, self.length) + 1, device=device)
+        self.usable = torch.ones(self.length, device=device)
+        if args.value_span == "episode":  # these transitions lead to a reset
+            self.usable[per_episode - 1 : -1 : per_episode] = 0
+        self.cumulative_odds = torch.zeros(self.capacity, dtype=torch.float64, device=device)
+
+    def plan(self, shares: np.ndarray) -> None:
+        """Gives each task its share of the windows, however many trials it has, until the replay next changes."""
+        stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
+        cumulative = (torch.from_numpy(shares)[stored] / stored.bincount()[stored]).cumsum(0)
+        self.cumulative_odds.fill_(1)[: len(stored)] = cumulative / cumulative[-1]
+
+    def sample(self) -> Batch:
+        steps, device = len(self.offsets) - 1, self.offsets.device
+        draws = torch.rand(self.args.batch_size, 1, dtype=torch.float64, device=device)
+        slot = torch.searchsorted(self.cumulative_odds, draws)  # (batch, 1)
+        # Windows overhang both ends of a trial, so that its first steps are drawn as often as any other.
+        start = torch.randint_like(slot, 1 - steps, self.length)
+        index = start.clamp(min=0) + self.offsets  # (batch, steps + 1)
+        inside, step = index[:, :-1] < (start + steps).clamp(max=self.length), index[:, :-1].clamp(max=self.length - 1)
+        reward = self.arrays["reward"][slot, step]
+        log_reward = (100 * reward.clamp(min=0)).log1p() * (MAX_REWARD / math.log1p(100 * MAX_REWARD))  # also from 0 to 10
+        return Batch(
+            self.arrays["tokens"][slot, index.clamp(max=self.length)],
+            self.arrays["action"][slot, step],
+            reward.lerp(log_reward, self.args.log_rewards),
+            inside * self.usable[step],
+            self.arrays["task"][slot[:, 0]].long(),
+        )
+
+
+# Losses. Their `state` is (batch, steps, state): the sequence model's output before each action.
+
+ACTOR_WEIGHTS = {"gradient": (1.0, 0.0), "agent": (1.0, 0.1), "multitask": (0.0, 1.0)}  # policy gradient, cloning
+CRITIC_WEIGHT, ADVANTAGE_SAMPLES = 10.0, 3
+
+
+def valid_mean(values: Tensor, batch: Batch) -> Tensor:
+    """Over the valid steps and the discounts of (batch, steps, discounts)."""
+    return (values.mean(2) * batch.valid).sum() / batch.valid.sum().clamp(min=1)
+
+
+def td_targets(reward: Tensor, valid: Tensor, next_value: Tensor, discounts: Tensor, n_step: int) -> Tensor:
+    """n-step returns, shaped like `next_value`: (batch, steps, discounts). They bootstrap early where validity ends."""
+    target = reward[..., None] + discounts * next_value
+    goes_on = F.pad(valid[:, 1:], (0, 1))[..., None] > 0
+    for _ in range(n_step - 1):
+        target = reward[..., None] + discounts * torch.where(goes_on, target.roll(-1, 1), next_value)
+    return target
+
+
+def next_values(actor: Actor, critics: Critics, next_state: Tensor, pessimistic: bool) -> Tensor:
+    """The mean, or the minimum, of two critics drawn anew for each step and discount."""
+    values = critics.value(critics(next_state, actor(next_state).sample()[0]))  # (critics, batch, steps, discounts)
+    pair = values.gather(0, torch.randint(len(values), (2, *values.shape[1:]), device=values.device))
+    return pair.amin(0) if pessimistic else pair.mean(0)
+
+
+def target_distribution(
+    actor: Actor, critics: Critics, next_state: Tensor, batch: Batch, n_step: int
+) -> tuple[Tensor, Tensor]:
+    """The n-step return that each bin leads to, and the critics' mean probability of it: (batch, steps, discounts, bins)."""
+    probs = critics(next_state, actor(next_state).sample()[0]).softmax(-1).mean(0)
+    values = critics.from_bin_scale(critics.centres).expand_as(probs).flatten(2)
+    discounts = critics.discounts.repeat_interleave(len(critics.centres))
+    returns = td_targets(batch.reward, batch.valid, values, discounts, n_step)
+    # With no rewards and no discount, this picks the state that each return bootstraps from.
+    picked = td_targets(torch.zeros_like(batch.reward), batch.valid, probs.flatten(2), torch.ones_like(discounts), n_step)
+    return returns.view_as(probs), picked.view_as(probs)
+
+
+def critic_loss(critics: Critics, state: Tensor, batch: Batch, label: Tensor) -> Tensor:
+    """Cross-entropy to the `label`, (batch, steps, discounts, bins)."""
+    action = batch.action[:, :, None].expand(-1, -1, len(critics.discounts), -1)
+    return valid_mean(-(label * critics(state, action).log_softmax(-1)).sum(-1).mean(0), batch)
+
+
+def actor_loss(
+    actor: Actor, critics: Critics, state: Tensor, batch: Batch, weights: tuple[float, float], alpha: Tensor
+) -> tuple[Tensor, Tensor]:
+    """The policy gradient and filtered cloning by their `weights`, less `alpha` (batch,) times the entropy.
+
+    Also returns the log-probabilities of the policy's own actions, (batch, steps, discounts).
+    """
+    frozen = {name: weight.detach() for name, weight in critics.named_parameters()}
+
+    def values(action: Tensor) -> Tensor:  # no gradient reaches the critics, or the state through them
+        return critics.value(torch.func.functional_call(critics, frozen, (state.detach(), action)))
+
+    policy, (gradient_weight, cloning_weight) = actor(state), weights
+    action, log_prob = policy.sample()
+    loss = alpha[:, None, None] * log_prob
+    if gradient_weight:  # in rewards per step, so that all discounts count alike
+        loss = loss - gradient_weight * (1 - critics.discounts) * values(action).amin(0)
+    if cloning_weight:
+        played = batch.action[:, :, None].expand_as(action)
+        with torch.no_grad():
+            usual = torch.stack([values(policy.sample()[0]) for _ in range(ADVANTAGE_SAMPLES)]).mean((0, 1))
+            better = values(played).mean(0) > usual
+        loss = loss - cloning_weight * better * policy.log_prob(played)
+    return valid_mean(loss, batch), log_prob.detach()
+
+
+class Learner(nn.Module):
+    """The networks, their optimiser, and the update."""
+
+    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.replay, self.updates = args, replay, 0
+        self.model = SequenceModel(args)
+        self.actor, self.critics = Actor(self.model.state_size, args), Critics(self.model.state_size, args)
+        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
+        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
+        self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
+        self.to(device)
+        self.weights = [*self.model.parameters(), *self.actor.parameters(), *self.critics.parameters()]
+        self.head_weights: list[Tensor] = [*self.critics.parameters()]
+        self.target_weights: list[Tensor] = [*self.target_critics.parameters()]
+        if args.targets == "two-hot":  # only these use the target actor
+            self.head_weights += self.actor.parameters()
+            self.target_weights += self.target_actor.parameters()
+        graphed = args.compile and device.type == "cuda"
+        groups: list[dict] = [{"params": self.weights}, {"params": [self.log_alpha], "weight_decay": 0}]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+        for group in self.optimizer.param_groups:  # a tensor, so that a CUDA graph follows the warm-up
+            group["lr"] = torch.zeros((), device=device)
+        self.losses = accelerated(self._losses, args, device)
+        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
+        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.latest = torch.zeros(4, device=device)  # read once a round, because reading waits for the GPU
+
+    def _losses(self, batch: Batch, train_actor: bool) -> tuple[Tensor, Tensor]:
+        """The total loss, and figures to log."""
+        args, states, weights = self.args, self.model(batch.tokens), ACTOR_WEIGHTS[self.args.agent_type]
+        with torch.no_grad():
+            if args.targets == "distribution":
+                returns, probs = target_distribution(self.actor, self.target_critics, states[:, 1:], batch, args.n_step)
+            else:
+                next_value = next_values(self.target_actor, self.target_critics, states[:, 1:], pessimistic=weights[0] > 0)
+                returns = td_targets(batch.reward, batch.valid, next_value, self.critics.discounts, args.n_step)[..., None]
+                probs = torch.ones_like(returns)
+            label, target = self.critics.project(returns, probs), (returns * probs).sum(-1)
+        figures = [critic_loss(self.critics, states[:, :-1], batch, label), valid_mean(target[..., -1:], batch)]
+        total = CRITIC_WEIGHT * figures[0]
+        if train_actor:
+            log_alpha = self.log_alpha[batch.task]
+            alpha = args.alpha * log_alpha.detach().exp()
+            loss, log_prob = actor_loss(self.actor, self.critics, states[:, :-1], batch, weights, alpha)
+            figures += [loss, -valid_mean(log_prob[..., -1:], batch)]
+            total = total + loss
+            if args.alpha:
+                total = total - valid_mean(log_alpha[:, None, None] * (log_prob + args.target_entropy), batch)
+        return total, torch.stack(figures).detach()
+
+    def _update(self, train_actor: bool) -> None:
+        total, figures = self.losses(self.replay.sample(), train_actor)
+        self.optimizer.zero_grad()
+        total.backward()
+        if self.args.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm)
+        self.optimizer.step()
+        self.latest[: len(figures)] = figures
+        if train_actor:
+            with torch.no_grad():
+                torch._foreach_lerp_(self.target_weights, self.head_weights, self.args.tau)
+
+    def update(self) -> None:
+        self.updates += 1
+        for group in self.optimizer.param_groups:
+            group["lr"].fill_(self.args.learning_rate * min(1, self.updates / self.args.warmup_updates))
+        self.steps[self.updates % self.args.policy_frequency == 0]()
+
+    def metrics(self) -> dict[str, float]:
+        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/entropy")
+        alpha = self.args.alpha * self.log_alpha.exp().mean().item()
+        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": alpha}
+
+    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
+        return {"updates": self.updates, "latest": self.latest, "moments": self.optimizer.state_dict()["state"]}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.updates, self.latest[:] = state["updates"], state["latest"]
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+
+
+# Evaluation
+
+SUITES = {"ml10": list(env_dict.ML10_V3["train"]), "ml45": list(env_dict.ML45_V3["train"])}
+TEST_SUITES = {"ml10": list(env_dict.ML10_V3["test"]), "ml45": list(env_dict.ML45_V3["test"])}
+EVAL_ROWS, GOALS_FOR_RETURNS = 100, 5
+
+
+class Agent:
+    """The policy behind `metaworld.evaluation.MetaLearningAgent`. It holds each action for `action_repeat` calls."""
+
+    def __init__(self, model: SequenceModel, actor: Actor, args: Args) -> None:
+        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
+        self.model = copy.deepcopy(model).to("cpu", torch.float64).requires_grad_(False)
+        self.actor = copy.deepcopy(actor).to("cpu", torch.float64).requires_grad_(False)
+        # For the same reason, every trial gets the same noise. Without any, the agent could not feel for the goal.
+        self.noise = args.eval_noise * torch.from_numpy(np.random.RandomState(0).normal(size=(1000, ACTION_DIM)))
+        for index in range(1, len(self.noise)):
+            self.noise[index] = correlated(self.noise[index - 1], self.noise[index], args)
+        self.args = args
+        self.init()
+
+    def init(self, rows: int = 0) -> None:
+        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
+        self.history, self.actions = np.zeros(rows, HISTORY), np.zeros((rows, ACTION_DIM), np.float32)
+        self.memory = torch.zeros(rows, *self.model.memory_shape, dtype=torch.float64)
+        self.count, self.steps, self.held = np.zeros((3, rows), int)  # the trial's actions, the episode's steps, the action's
+        self.rewards = np.zeros(rows)  # since the action began
+
+    def _expect(self, rows: int) -> None:
+        if not len(self.steps):
+            self.init(rows)
+        if rows != len(self.steps):
+            raise ValueError(f"the memory holds {len(self.steps)} trials, not {rows}; call init() before another batch")
+
+    def reset(self, env_mask: np.ndarray) -> None:
+        """These rows begin an episode, and keep their memory."""
+        self._expect(len(env_mask))
+        self.steps[np.asarray(env_mask, bool)] = 0
+
+    def eval_action(self, observations: np.ndarray) -> np.ndarray:
+        """(batch, 39) to (batch, 4)."""
+        obs = np.asarray(observations, np.float64)
+        if obs.ndim != 2 or obs.shape[1] != OBS_DIM:
+            raise ValueError(f"expected rows of {OBS_DIM} numbers, got shape {obs.shape}")
+        self._expect(len(obs))
+        if len(due := np.flatnonzero(self.steps % self.args.action_repeat == 0)):
+            history, memory, count = self.history[due], self.memory[due], torch.from_numpy(self.count[due])
+            reward = self.rewards[due] / self.held[due].clip(1)
+            tokens = make_tokens(history, obs[due], self.actions[due], reward, self.steps[due] == 0, self.args)
+            policy = self.actor(self.model.step(tokens, memory, count))
+            self.actions[due] = policy.sample(self.noise[count % len(self.noise), None])[0][:, -1].numpy()
+            self.history[due], self.memory[due], self.rewards[due], self.held[due] = history, memory, 0, 0
+            self.count[due] += 1
+        self.steps += 1
+        return self.actions.copy()
+
+    def adapt_action(self, observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+        return self.eval_action(observations), {}
+
+    def step(self, timestep: Any) -> None:
+        """Reports the outcome of the last call's actions. A reward that is never reported counts as 0."""
+        self.rewards += timestep.reward
+        self.held += 1
+        self.reset(np.logical_or(timestep.terminated, timestep.truncated))
+
+    def adapt(self) -> None:
+        """Adapting happens in `step`, so nothing is left to do."""
+
+
+def evaluate(
+    agent: Any,
+    envs: "VectorEnv",
+    split: dict[str, int],
+    num_goals: int,
+    horizon: int,
+    episodes: int,
+    scored: int = 1,
+    poll: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """A trial on each of the first `num_goals` goals of the tasks in `split`, which maps names to places in `envs`.
+
+    The last `scored` episodes count. Returns come from the first five goals; on the others, the last episode ends once solved.
+    """
+    pairs = np.arange(len(split) * num_goals)
+    solved, returns = np.zeros((episodes, len(pairs)), bool), np.zeros((episodes, len(pairs)))
+    for batch in np.array_split(pairs, math.ceil(len(pairs) / envs.capacity)):
+        task_ids, goal_ids = np.array([*split.values()])[batch // num_goals], batch % num_goals
+        agent.init()
+        for episode in range(episodes):
+            obs, never = envs.reset(task_ids, goal_ids), np.zeros(len(batch), bool)
+            for step in range(horizon):
+                poll()
+                playing = ~solved[episode, batch] | (goal_ids < GOALS_FOR_RETURNS) | (episode < episodes - 1)
+                actions, extras = agent.adapt_action(obs)
+                envs.step_async(actions, repeat=playing.astype(int))
+                next_obs, rewards, successes = envs.step_wait()
+                agent.step(Timestep(obs, actions, rewards, never, never | (step == horizon - 1), extras))
+                obs = next_obs
+                solved[episode, batch] |= successes
+                returns[episode, batch] += rewards
+    success = solved.reshape(episodes, len(split), -1).mean(2)  # (episodes, tasks)
+    task_returns = returns.reshape(episodes, len(split), -1)[-scored:, :, :GOALS_FOR_RETURNS].mean((0, 2))
+    return {
+        "success": float(success[-scored:].mean()),
+        "return": round(float(task_returns.mean()), 2),
+        "by_task": dict(zip(split, success[-scored:].mean(0).tolist(), strict=True)),
+        "return_by_task": dict(zip(split, task_returns.round(2).tolist(), strict=True)),
+        "by_episode": success.mean(1).tolist(),
+        "by_task_and_episode": dict(zip(split, success.T.tolist(), strict=True)),
+    }
+
+
+def protocol_name(num_goals: int, horizon: int, episodes: int, scored: int, show_goal: bool) -> str:
+    return f"meta-rl/{num_goals}-goals/{horizon}-steps/last-{scored}-of-{episodes}-episodes" + "/goal-shown" * show_goal
+
+
+def make_splits(
+    benchmark: str, train_tasks: list[str], test_tasks: list[str], goal_seed: int, show_goal: bool
+) -> tuple[list["Task"], list[np.ndarray], dict[str, dict[str, int]]]:
+    """The simulators and goals of both splits in one list, and each split's places in it."""
+    standard = benchmark in SUITES  # otherwise each task has ML1's goals, whose test split uses the next seed
+    tasks, goals = make_tasks(train_tasks, goal_seed, show_goal, one_stream=standard)
+    held_out, held_out_goals = make_tasks(test_tasks, goal_seed + (not standard), show_goal, one_stream=standard)
+    places = {"train": enumerate(train_tasks), "test": enumerate(test_tasks, len(train_tasks))}
+    return tasks + held_out, goals + held_out_goals, {split: {name: i for i, name in places[split]} for split in places}
+
+
+# Training
+
+
+def correlated(previous: Tensor, fresh: Tensor, args: Args) -> Tensor:
+    return args.noise_correlation * previous + math.sqrt(1 - args.noise_correlation**2) * fresh
+
+
+def exploration_std(progress: float, trial_fraction: float) -> float:
+    """AMAGO's bilevel noise falls over training, and within each trial."""
+    first, last = 1 - 0.95 * min(progress, 1), 0.8 - 0.79 * min(progress, 1)
+    return first + (last - first) * trial_fraction
+
+
+def play_round(
+    args: Args, run: "Run", envs: "VectorEnv", learner: Learner, reset: Callable[[], np.ndarray], rows: int
+) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
+    """Plays a trial in each row, learning meanwhile. Also returns its successes and returns, (episodes, rows)."""
+    device, env_steps, replay = learner.latest.device, run.env_steps, learner.replay
+    history, memory = np.zeros(rows, HISTORY), torch.zeros(rows, *learner.model.memory_shape, device=device)
+    action, reward, noise = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows), torch.randn(rows, ACTION_DIM)
+    trials = {name: torch.zeros(rows, *replay.arrays[name].shape[1:]) for name in ("tokens", "action", "reward")}
+    solved, returns, boldness = np.zeros((args.k, rows), bool), np.zeros((args.k, rows)), torch.rand(rows, 1)
+    for index, (episode, step) in enumerate(
+        itertools.product(range(args.k), range(0, args.episode_length, args.action_repeat))
+    ):
+        repeat = min(args.action_repeat, args.episode_length - step)
+        with run.timing("simulation"), torch.no_grad():
+            if step == 0:
+                obs = reset()
+            trials["tokens"][:, index] = make_tokens(history, obs, action, reward, np.full(rows, step == 0), args)
+            state = learner.model.step(
+                trials["tokens"][:, index].to(device), memory, torch.full((rows,), index, device=device)
+            )
+            noise = correlated(noise, torch.randn_like(noise), args)
+            chosen = learner.actor(state).sample(noise[:, None].to(device))[0][:, -1].cpu()
+            if args.exploration_steps:
+                std = boldness * exploration_std(env_steps / args.exploration_steps, index / replay.length)
+                chosen = (chosen + std * torch.randn_like(chosen)).clamp(-1, 1)
+            envs.step_async(action := chosen.numpy(), repeat)
+        env_steps, earlier_steps = env_steps + rows * repeat, env_steps
+        with run.timing("learning"):  # while the workers simulate
+            updates_due = int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)
+            for _ in range(updates_due if replay.count else 0):
+                learner.update()
+                run.poll()
+        with run.timing("simulation"):
+            obs, total, success = envs.step_wait()
+        trials["action"][:, index], trials["reward"][:, index] = chosen, torch.from_numpy(reward := total / repeat)
+        solved[episode] |= success
+        returns[episode] += total
+        run.poll(env_steps)
+    trials["tokens"][:, -1] = make_tokens(history, obs, action, reward, np.zeros(rows, bool), args)
+    return trials, solved, returns
+
+
+def resolve_splits(args: Args) -> tuple[Args, list[str], list[str]]:
+    """Checks --test-tasks as `resolve_tasks` checks --tasks. Also returns the names in both splits."""
+    args, names = resolve_tasks(args, SUITES)
+    usual, given = TEST_SUITES.get(args.benchmark, names), [name.lower() for name in args.test_tasks]
+    for name in given:
+        if name not in env_dict.ALL_V3_ENVIRONMENTS:
+            raise unknown("task", name, env_dict.ALL_V3_ENVIRONMENTS)
+        if name in names or given.count(name) > 1:
+            raise Refusal(f"{name} is listed twice among the training tasks and --test-tasks; keep it in one place")
+    if given in ([], usual):
+        return replace(args, test_tasks=()), names, usual
+    return (
+        replace(args, benchmark="ml1" if len(names) == 1 else "ml-custom", tasks=tuple(names), test_tasks=tuple(given)),
+        names,
+        given,
+    )
+
+
+def check_settings(args: Args, round_steps: int) -> None:
+    if args.buffer_size < round_steps:
+        raise Refusal(f"--buffer-size must hold one round of trials: raise it to {round_steps} or more")
+    if not args.gammas:
+        raise Refusal("--gammas needs at least one discount, for example --gammas 0.99")
+    if args.traj_encoder == "transformer" and args.memory_size % args.attention_heads:
+        raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
+
+
+def describe_episodes(result: dict[str, Any]) -> str:
+    lines = []
+    for split in ("train", "test"):
+        rows = result[split]["by_task_and_episode"] | {"mean": result[split]["by_episode"]}
+        lines += [f"\n{split} split, success by episode"]
+        lines += [f"{task:<30}" + "".join(f"{success:>8.1%}" for success in row) for task, row in rows.items()]
+    return "\n".join([*lines, f"\nThe result is the test split's last episode ({result['protocol']}):"])
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Trains or resumes one run, and returns the content of its result.json."""
+    args, names, test_names = resolve_splits(Args(**checked_settings(asdict(args))))
+    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
+    round_steps, num_workers = num_envs * args.k * args.episode_length, share_cores(args, num_envs)
+    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
+    check_settings(args, round_steps)
+
+    torch.manual_seed(args.seed)
+    rng, replay = np.random.default_rng(args.seed), Replay(args, device)
+    learner = Learner(len(names), args, replay, device)
+    success, steps = np.zeros(len(names)), np.zeros(len(names), int)  # by task: of recent last episodes, and in all
+    statistics = {"success": torch.from_numpy(success), "steps": torch.from_numpy(steps)}
+    tasks, goals, splits = make_splits(args.benchmark, names, test_names, args.goal_seed, args.show_goal)
+    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
+
+    with closing(envs), Run(args, describe_run(names, test_names, goals, device)) as run:
+
+        def score(num_goals: int) -> dict[str, Any]:
+            with run.timing("evaluation"):
+                agent, protocol = Agent(learner.model, learner.actor, args), (num_goals, args.eval_episode_length, args.k, 1)
+                scores = {name: evaluate(agent, envs, split, *protocol, run.poll) for name, split in splits.items()}
+            run.log({f"eval_train_success/{task}": value for task, value in scores["train"]["by_task"].items()})
+            run.log({f"eval/{s}_episode_{i}": x for s in scores for i, x in enumerate(scores[s]["by_episode"], 1)})
+            headline = {key: scores["test"][key] for key in ("success", "return", "by_task", "return_by_task")}
+            return headline | scores | {"protocol": protocol_name(*protocol, args.show_goal)}
+
+        def mark() -> None:
+            state = {"learner": learner.state_dict(), "statistics": statistics, "random": random_state(rng, device)}
+            run.mark(state, policy={"model": learner.model.state_dict(), "actor": learner.actor.state_dict()})
+
+        if run.result:
+            print(
+                f"This run is finished; a larger --total-timesteps extends it.{describe_episodes(run.result)}{run.summary()}"
+            )
+            return run.result
+        if run.resumed:
+            replay.load(run)
+            learner.load_state_dict(run.resumed["learner"])
+            set_random_state(run.resumed["random"], rng, device)
+            for name, values in statistics.items():
+                values.copy_(run.resumed["statistics"][name])
+        print(f"RL², {args.preset} preset, on {args.benchmark}: {', '.join(names)}\nTest split: {', '.join(test_names)}")
+        print(
+            f"{sum(map(torch.numel, learner.weights)):,} parameters on {device} | replay up to {replay.nbytes / 1e6:,.0f} MB",
+            end=" | ",
+        )
+        print(f"{args.steps_per_update:g} steps per update | {num_envs} environments | {num_workers} workers")
+        run.start(total_steps)
+
+        try:
+            mark()
+            while run.env_steps < total_steps:
+                if run.evaluation_due():
+                    run.add_evaluation(score(args.eval_goals))
+
+                shares = 1 + args.focus * (1 - success)
+                places = (np.arange(num_envs) + rng.random()) / num_envs  # evenly spaced, so that shares are kept closely
+                task_ids = np.searchsorted(shares.cumsum()[:-1] / shares.sum(), places, side="right")
+                if learning := replay.count > 0:
+                    replay.plan(shares)
+                reset = functools.partial(envs.reset, task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
+                trials, solved, returns = play_round(args, run, envs, learner, reset, num_envs)
+
+                replay.add(trials | {"task": torch.from_numpy(task_ids)})
+                learner.model.track(trials["tokens"])
+                for task, outcome in zip(task_ids, solved[-1], strict=True):
+                    success[task] += 0.1 * (outcome - success[task])
+                    steps[task] += args.k * args.episode_length
+                row = task_metrics(names, task_ids, solved[-1], returns[-1]) | (learner.metrics() if learning else {})
+                row |= {f"charts/success_episode_{i}": float(episode.mean()) for i, episode in enumerate(solved, 1)}
+                row |= {f"steps/{name}": int(count) for name, count in zip(names, steps, strict=True)}
+                run.end_round(run.env_steps + round_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
+                with run.timing("checkpoints"):
+                    mark()
+                    if run.checkpoint_due() or run.env_steps == total_steps:
+                        replay.save(run)
+            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
+            result = run.finish(score(args.final_eval_goals))
+        except Stopped:
+            replay.save(run)
+            raise
+    print(describe_episodes(result) + run.summary())
+    return result
+
+
+def load_agent(run_dir: str | Path) -> "Agent":
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
+    config, weights = read_json(Path(run_dir) / "config.json"), load_tensors(Path(run_dir) / "policy.pt")
+    args = Args(**checked_settings({name: value for name, value in config.items() if name != "run"}))
+    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
+        model = SequenceModel(args)
+        actor = Actor(model.state_size, args)
+    model.load_state_dict(weights["model"])
+    actor.load_state_dict(weights["actor"])
+    return Agent(model, actor, args)
+
+
+# ===== Nothing below shapes learning =====
+
 # --- begin common block: settings ---
 
 # These may differ when a run resumes, because they do not change what it learns.
@@ -413,7 +1265,6 @@ def share_cores(args: Args, num_envs: int) -> int:
 # --- begin common block: simulator ---
 # Meta-World with the same physics and each task's own reward code, but without the overhead around them.
 
-OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
 ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
@@ -1038,51 +1889,6 @@ def main() -> None:
 
 # --- end common block: run folder ---
 
-# --- begin common block: episode store ---
-
-
-class EpisodeStore:
-    """A ring of whole episodes on the training device. On disk it is a row of chunks, each written once."""
-
-    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
-        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
-        self.nbytes = 4 * capacity * sum(math.prod(shape) for shape in shapes.values())
-        check_memory(self.nbytes, device, "replay", "--buffer-size")
-        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
-        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
-
-    def slots(self, first: int, end: int) -> Tensor:
-        return torch.arange(first, end) % self.capacity
-
-    def add(self, episodes: dict[str, Tensor]) -> None:
-        end = self.count + len(next(iter(episodes.values())))
-        for name, array in self.arrays.items():
-            array[self.slots(self.count, end)] = episodes[name].to(array)
-        self.count = end
-
-    def save(self, run: Run) -> None:
-        """Writes the new episodes, then the run's checkpoint, and only then deletes the chunks it no longer needs."""
-        folder, oldest = run.path / "replay", self.count - self.capacity
-        folder.mkdir(exist_ok=True)
-        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
-        if first < self.count:
-            episodes = {name: array[self.slots(first, self.count)].cpu() for name, array in self.arrays.items()}
-            write_atomically(folder / f"{first}-{self.count}.pt", serialise({"format": RUN_FORMAT, "episodes": episodes}))
-            self.chunks = [(start, end) for start, end in self.chunks if end > oldest] + [(first, self.count)]
-        run.marked["state"]["replay_chunks"] = self.chunks
-        run.save()
-        for path in set(folder.glob("*-*.pt*")) - {folder / f"{start}-{end}.pt" for start, end in self.chunks}:
-            path.unlink()
-
-    def load(self, run: Run) -> None:
-        self.chunks = run.resumed["replay_chunks"]
-        for start, end in self.chunks:
-            self.count = start
-            self.add(load_tensors(run.path / "replay" / f"{start}-{end}.pt")["episodes"])
-
-
-# --- end common block: episode store ---
-
 # --- begin common block: accelerator ---
 
 
@@ -1138,806 +1944,6 @@ def set_random_state(state: dict[str, Any], rng: np.random.Generator, device: to
 
 
 # --- end common block: accelerator ---
-
-# --- begin common block: features ---
-
-
-def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
-    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
-    if kind == "raw":
-        return obs
-    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
-    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
-    features = [
-        *(8 * (position - table_centre) for position in (hand, item, goal)),
-        2 * gripper - 1,
-        item_quat,
-        15 * (item - hand),
-        10 * (goal - item),
-        np.tanh(50 * (item - hand)),  # close-ups of the last two
-        np.tanh(30 * (goal - item)),
-        8 * (second_item - item) * second_item.any(1, keepdims=True),
-        100 * (hand - obs[:, 18:21]),  # movement since the last step
-        20 * (gripper - obs[:, 21:22]),
-        (100 * (item - obs[:, 22:25])).clip(-5, 5),
-    ]
-    return np.concatenate(features, axis=1).clip(-10, 10)
-
-
-def count_features(kind: str) -> int:
-    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
-
-
-# --- end common block: features ---
-
-# Tokens. There is one for each action: what the agent sees before it, and what the action before it was and earned.
-
-MAX_REWARD, FAINT_REWARD = 10.0, 1e-4
-POSE = 7  # the hand's position, the gripper's opening and the object's position open an observation
-HISTORY = np.dtype(
-    [("pose", "f8", POSE), ("log_reward", "f8"), ("comparable", "?"), ("best_pose", "f8", POSE), ("best_log_reward", "f8")]
-    + [("move_by_move", "f8", (POSE, POSE)), ("move_by_gain", "f8", POSE)]
-)
-
-
-def summarise(
-    history: np.ndarray, pose: np.ndarray, log_reward: np.ndarray, gain: np.ndarray, first: np.ndarray
-) -> np.ndarray:
-    """Updates each row's record of its trial. Returns the slope of the log reward along each part of the pose, (rows, 7).
-
-    The slope is a ridge regression over the last few actions. The best pose outlasts episodes, which attention does not.
-    """
-    better = ~first & (log_reward > history["best_log_reward"])
-    placed = better | (history["best_log_reward"] == 0)
-    history["best_pose"][placed], history["best_log_reward"][better] = pose[placed], log_reward[better]
-    move = (pose - history["pose"]) * [100, 100, 100, 10, 100, 100, 100] * (history["comparable"] & ~first)[:, None]
-    kept = 0.85 * ~first[:, None]
-    history["move_by_move"] = kept[..., None] * history["move_by_move"] + move[:, :, None] * move[:, None]
-    history["move_by_gain"] = kept * history["move_by_gain"] + move * gain.clip(-0.5, 0.5)[:, None]
-    history["pose"] = pose
-    return np.linalg.solve(history["move_by_move"] + 0.05 * np.eye(POSE), history["move_by_gain"][..., None])[..., 0]
-
-
-def make_tokens(
-    history: np.ndarray, obs: np.ndarray, action: np.ndarray, reward: np.ndarray, first: np.ndarray, args: Args
-) -> Tensor:
-    """(rows, token). `reward` is the mean while `action` was held, and `first` marks an episode's first observation."""
-    action, reward, obs = action * (not args.hide_rl2s), reward * (not args.hide_rl2s), obs.copy()
-    obs[:, 36:] *= args.show_goal
-    log_reward = np.log1p(reward.clip(0) / FAINT_REWARD)  # far from the goal, rewards differ only in their logarithms
-    gain = (log_reward - history["log_reward"]) * (history["comparable"] & ~first)
-    parts = [first, action, reward] if args.features == "raw" else [first, action, reward / 5, log_reward / 3 - 2]
-    if args.features == "relative":
-        parts += [np.arcsinh(100 * gain) / 2]
-    if args.summary:
-        pose = obs[:, :POSE] + (args.action_repeat - 1) / 2 * (obs[:, 18 : 18 + POSE] - obs[:, :POSE])  # halfway through
-        slope = summarise(history, pose, log_reward, gain, first)
-        to_best, shortfall = history["best_pose"] - obs[:, :POSE], history["best_log_reward"] - log_reward
-        parts += [np.arcsinh(100 * slope) / 2, np.arcsinh(40 * to_best), np.arcsinh(20 * shortfall) / 2]
-        parts += [history["best_log_reward"] / 3 - 2]
-        if not args.show_goal:  # the best guess at it
-            obs[:, 36:] = history["best_pose"][:, 4:]
-    history["log_reward"], history["comparable"] = log_reward, ~first
-    return torch.from_numpy(np.column_stack([extract_features(obs, args.features), *parts]))
-
-
-def token_size(args: Args) -> int:
-    obs, action = np.zeros((1, OBS_DIM)), np.zeros((1, ACTION_DIM))
-    return make_tokens(np.zeros(1, HISTORY), obs, action, np.zeros(1), np.ones(1, bool), args).shape[1]
-
-
-# Networks. A layer of the sequence model takes windows (batch, steps, width) to the same shape. Its `step` does the same
-# for one token (batch, width), given how many came before it, and updates in place a `memory` that began as zeros.
-
-
-def mlp(inputs: int, widths: Sequence[int], outputs: int) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in, width in zip([inputs, *widths], widths, strict=False):
-        layers += [nn.Linear(fan_in, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Linear([inputs, *widths][-1], outputs))
-
-
-class FeedForwardLayer(nn.Module):
-    memory_shape: tuple[int, ...] = (0,)
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        width = args.memory_size
-        self.net = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(True), nn.Linear(4 * width, width))
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.net(x)
-
-    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        return self(x)
-
-
-class RecurrentLayer(nn.Module):
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.cell, self.memory_shape = nn.GRUCell(args.memory_size, args.memory_size), (args.memory_size,)
-
-    def forward(self, x: Tensor) -> Tensor:
-        hidden = [torch.zeros_like(x[:, 0])]
-        for token in x.unbind(1):  # nn.GRU would not compile
-            hidden.append(self.cell(token, hidden[-1]))
-        return x + torch.stack(hidden[1:], 1)
-
-    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        return x + memory.copy_(self.cell(x, memory))
-
-
-class AttentionLayer(nn.Module):
-    """Attends to the last `max_seq_len` tokens. It knows only their distances, so trials may have any length."""
-
-    slopes: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        width, self.heads, self.span = args.memory_size, args.attention_heads, args.max_seq_len
-        self.query_key_value = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
-        self.output, self.feed_forward = nn.Linear(width, width), FeedForwardLayer(args)
-        self.register_buffer("slopes", torch.logspace(0, -8, self.heads, base=2)[:, None, None], persistent=False)
-        self.memory_shape = self.span, 2, self.heads, width // self.heads  # a ring of keys and values
-
-    def attend(self, x: Tensor, query: Tensor, keys_and_values: Tensor, distance: Tensor) -> Tensor:
-        """`distance` is (batch or 1, 1, queries, keys). Each head has its own linear penalty on it, as in ALiBi."""
-        bias = (-self.slopes * distance).masked_fill((distance < 0) | (distance >= self.span), -math.inf)
-        key, value = keys_and_values.permute(2, 0, 3, 1, 4)  # (batch, heads, keys, size)
-        mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, bias.to(query.dtype))
-        return self.feed_forward(x + self.output(mixed.transpose(1, 2).flatten(2)))
-
-    def forward(self, x: Tensor) -> Tensor:
-        projected = self.query_key_value(x).unflatten(2, (3, self.heads, -1))  # (batch, steps, 3, heads, size)
-        steps = torch.arange(x.shape[1], device=x.device)
-        return self.attend(x, projected[:, :, 0], projected[:, :, 1:], (steps[:, None] - steps)[None, None])
-
-    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        projected = self.query_key_value(x).unflatten(1, (3, self.heads, -1))
-        memory[torch.arange(len(x), device=x.device), count % self.span] = projected[:, 1:]
-        distance = (count[:, None] - torch.arange(self.span, device=x.device)) % self.span
-        distance = distance.masked_fill(distance > count[:, None], -1)  # nothing is there yet
-        return self.attend(x[:, None], projected[:, :1], memory, distance[:, None, None])[:, 0]
-
-
-class SequenceModel(nn.Module):
-    """Tokens to states. A state is the last layer's output beside the token itself."""
-
-    moments: Tensor
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        size, self.standardise = token_size(args), args.features == "raw"
-        layer = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "ff": FeedForwardLayer}[args.traj_encoder]
-        self.embed, self.norm = mlp(size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
-        self.layers = cast(Any, nn.ModuleList(layer(args) for _ in range(args.memory_layers)))
-        self.memory_shape, self.state_size = (args.memory_layers, *self.layers[0].memory_shape), args.memory_size + size
-        self.register_buffer("moments", torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, size))  # mean, mean square, count
-
-    def track(self, trials: Tensor) -> None:
-        """Adds the tokens of new trials to the statistics that standardise raw features."""
-        tokens = trials.flatten(0, 1).to(self.moments)
-        self.moments[2] += len(tokens)
-        self.moments[:2].lerp_(torch.stack([tokens.mean(0), tokens.square().mean(0)]), len(tokens) / self.moments[2])
-
-    def scaled(self, tokens: Tensor) -> Tensor:
-        if not self.standardise:
-            return tokens
-        mean, mean_square, _ = self.moments
-        std = (mean_square - mean.square()).clamp(min=0).sqrt()
-        return (tokens - mean) / std.masked_fill(std <= 0.01, 1)
-
-    def forward(self, tokens: Tensor) -> Tensor:
-        x = self.embed(tokens := self.scaled(tokens))
-        for layer in self.layers:
-            x = layer(x)
-        return torch.cat([self.norm(x), tokens], -1)
-
-    def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        x = self.embed(tokens := self.scaled(tokens))
-        for layer, layer_memory in zip(self.layers, memory.unbind(1), strict=True):
-            x = layer.step(x, layer_memory, count)
-        return torch.cat([self.norm(x), tokens], -1)
-
-
-class SquashedGaussian(NamedTuple):
-    mean: Tensor  # (..., discounts, 4), before the tanh
-    log_std: Tensor
-
-    def sample(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities, from standard normal `noise`."""
-        if noise is None:  # not randn_like, whose repeated calls torch.compile may merge into one
-            noise = torch.randn(self.mean.shape, dtype=self.mean.dtype, device=self.mean.device)
-        unsquashed = self.mean + self.log_std.exp() * noise
-        return unsquashed.tanh(), self._log_prob(unsquashed, noise)
-
-    def log_prob(self, action: Tensor) -> Tensor:
-        unsquashed = action.clamp(-0.99, 0.99).atanh()
-        return self._log_prob(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
-
-    def _log_prob(self, unsquashed: Tensor, noise: Tensor) -> Tensor:
-        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
-        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope).sum(-1)
-
-
-class Actor(nn.Module):
-    """A policy for each discount."""
-
-    def __init__(self, state_size: int, args: Args) -> None:
-        super().__init__()
-        self.net = mlp(state_size, [args.actor_width] * 2, len(args.gammas) * 2 * ACTION_DIM)
-        for weight in self.net[-1].parameters():  # start with a mean near 0 and a std near 1
-            weight.data.mul_(0.1)
-
-    def forward(self, state: Tensor) -> SquashedGaussian:
-        mean, raw_std = self.net(state).float().unflatten(-1, (-1, 2 * ACTION_DIM)).chunk(2, -1)
-        return SquashedGaussian(mean, 3.5 * (raw_std + 0.5).tanh() - 1.5)  # in (-5, 2)
-
-
-class Critics(nn.Module):
-    """Each critic gives logits over bins of the value, for a state, a discount and an action."""
-
-    discounts: Tensor
-    centres: Tensor
-
-    def __init__(self, state_size: int, args: Args) -> None:
-        super().__init__()
-        discounts, self.log_bins = torch.tensor(args.gammas) ** args.action_repeat, args.bins == "log"
-        self.register_buffer("discounts", discounts, persistent=False)  # per action
-        highest = self.to_bin_scale(1.1 * MAX_REWARD / (1 - discounts.max())).item()
-        self.register_buffer("centres", torch.linspace(0, highest, args.num_bins), persistent=False)
-        inputs, widths = state_size + 1 + ACTION_DIM, [args.critic_width] * 2
-        self.nets = nn.ModuleList(mlp(inputs, widths, args.num_bins) for _ in range(args.num_critics))
-
-    def to_bin_scale(self, value: Tensor) -> Tensor:
-        return value.clamp(min=0).log1p() if self.log_bins else value
-
-    def from_bin_scale(self, position: Tensor) -> Tensor:
-        return position.expm1() if self.log_bins else position
-
-    def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """From (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
-        horizon = (1 / (1 - self.discounts)).log1p()[:, None]
-        horizon = horizon - horizon.mean()
-        inputs = torch.cat([*(x.expand(*action.shape[:-1], -1) for x in (state[..., None, :], horizon)), action], -1)
-        return torch.stack([net(inputs) for net in self.nets]).float()
-
-    def value(self, logits: Tensor) -> Tensor:
-        return self.from_bin_scale((logits.softmax(-1) * self.centres).sum(-1))
-
-    def project(self, returns: Tensor, probs: Tensor) -> Tensor:
-        """Splits the probability of each return between the two bins around it. From (..., returns) to (..., bins)."""
-        position = (self.to_bin_scale(returns) / self.centres[1]).clamp(0, len(self.centres) - 1)
-        below = position.long().clamp(0, len(self.centres) - 2)
-        above_probs, empty = probs * (position - below), probs.new_zeros(*probs.shape[:-1], len(self.centres))
-        return empty.scatter_add(-1, below, probs - above_probs).scatter_add(-1, below + 1, above_probs)
-
-
-# Replay
-
-
-class Batch(NamedTuple):
-    """Windows of trials. A window that a trial's end cuts short is padded on the right."""
-
-    tokens: Tensor  # (batch, steps + 1, token)
-    action: Tensor  # (batch, steps, 4)
-    reward: Tensor  # (batch, steps) as --log-rewards shapes it
-    valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
-    task: Tensor  # (batch,) picks the temperature; no network sees it
-
-
-class Replay(EpisodeStore):
-    """Whole trials with their raw rewards."""
-
-    def __init__(self, args: Args, device: torch.device) -> None:
-        per_episode = math.ceil(args.episode_length / args.action_repeat)
-        self.args, self.length = args, args.k * per_episode  # in actions
-        shapes = {
-            "tokens": (self.length + 1, token_size(args)),  # the last one is the trial's true last observation
-            "action": (self.length, ACTION_DIM),
-            "reward": (self.length,),  # the mean over the steps for which the action was held
-            "task": (),
-        }
-        super().__init__(args.buffer_size // (args.k * args.episode_length), shapes, device)
-        self.offsets = torch.arange(min(args.max_seq_len, self.length) + 1, device=device)
-        self.usable = torch.ones(self.length, device=device)
-        if args.value_span == "episode":  # these transitions lead to a reset
-            self.usable[per_episode - 1 : -1 : per_episode] = 0
-        self.cumulative_odds = torch.zeros(self.capacity, dtype=torch.float64, device=device)
-
-    def plan(self, shares: np.ndarray) -> None:
-        """Gives each task its share of the windows, however many trials it has, until the replay next changes."""
-        stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
-        cumulative = (torch.from_numpy(shares)[stored] / stored.bincount()[stored]).cumsum(0)
-        self.cumulative_odds.fill_(1)[: len(stored)] = cumulative / cumulative[-1]
-
-    def sample(self) -> Batch:
-        steps, device = len(self.offsets) - 1, self.offsets.device
-        draws = torch.rand(self.args.batch_size, 1, dtype=torch.float64, device=device)
-        slot = torch.searchsorted(self.cumulative_odds, draws)  # (batch, 1)
-        # Windows overhang both ends of a trial, so that its first steps are drawn as often as any other.
-        start = torch.randint_like(slot, 1 - steps, self.length)
-        index = start.clamp(min=0) + self.offsets  # (batch, steps + 1)
-        inside, step = index[:, :-1] < (start + steps).clamp(max=self.length), index[:, :-1].clamp(max=self.length - 1)
-        reward = self.arrays["reward"][slot, step]
-        log_reward = (100 * reward.clamp(min=0)).log1p() * (MAX_REWARD / math.log1p(100 * MAX_REWARD))  # also from 0 to 10
-        return Batch(
-            self.arrays["tokens"][slot, index.clamp(max=self.length)],
-            self.arrays["action"][slot, step],
-            reward.lerp(log_reward, self.args.log_rewards),
-            inside * self.usable[step],
-            self.arrays["task"][slot[:, 0]].long(),
-        )
-
-
-# Losses. Their `state` is (batch, steps, state): the sequence model's output before each action.
-
-ACTOR_WEIGHTS = {"gradient": (1.0, 0.0), "agent": (1.0, 0.1), "multitask": (0.0, 1.0)}  # policy gradient, cloning
-CRITIC_WEIGHT, ADVANTAGE_SAMPLES = 10.0, 3
-
-
-def valid_mean(values: Tensor, batch: Batch) -> Tensor:
-    """Over the valid steps and the discounts of (batch, steps, discounts)."""
-    return (values.mean(2) * batch.valid).sum() / batch.valid.sum().clamp(min=1)
-
-
-def td_targets(reward: Tensor, valid: Tensor, next_value: Tensor, discounts: Tensor, n_step: int) -> Tensor:
-    """n-step returns, shaped like `next_value`: (batch, steps, discounts). They bootstrap early where validity ends."""
-    target = reward[..., None] + discounts * next_value
-    goes_on = F.pad(valid[:, 1:], (0, 1))[..., None] > 0
-    for _ in range(n_step - 1):
-        target = reward[..., None] + discounts * torch.where(goes_on, target.roll(-1, 1), next_value)
-    return target
-
-
-def next_values(actor: Actor, critics: Critics, next_state: Tensor, pessimistic: bool) -> Tensor:
-    """The mean, or the minimum, of two critics drawn anew for each step and discount."""
-    values = critics.value(critics(next_state, actor(next_state).sample()[0]))  # (critics, batch, steps, discounts)
-    pair = values.gather(0, torch.randint(len(values), (2, *values.shape[1:]), device=values.device))
-    return pair.amin(0) if pessimistic else pair.mean(0)
-
-
-def target_distribution(
-    actor: Actor, critics: Critics, next_state: Tensor, batch: Batch, n_step: int
-) -> tuple[Tensor, Tensor]:
-    """The n-step return that each bin leads to, and the critics' mean probability of it: (batch, steps, discounts, bins)."""
-    probs = critics(next_state, actor(next_state).sample()[0]).softmax(-1).mean(0)
-    values = critics.from_bin_scale(critics.centres).expand_as(probs).flatten(2)
-    discounts = critics.discounts.repeat_interleave(len(critics.centres))
-    returns = td_targets(batch.reward, batch.valid, values, discounts, n_step)
-    # With no rewards and no discount, this picks the state that each return bootstraps from.
-    picked = td_targets(torch.zeros_like(batch.reward), batch.valid, probs.flatten(2), torch.ones_like(discounts), n_step)
-    return returns.view_as(probs), picked.view_as(probs)
-
-
-def critic_loss(critics: Critics, state: Tensor, batch: Batch, label: Tensor) -> Tensor:
-    """Cross-entropy to the `label`, (batch, steps, discounts, bins)."""
-    action = batch.action[:, :, None].expand(-1, -1, len(critics.discounts), -1)
-    return valid_mean(-(label * critics(state, action).log_softmax(-1)).sum(-1).mean(0), batch)
-
-
-def actor_loss(
-    actor: Actor, critics: Critics, state: Tensor, batch: Batch, weights: tuple[float, float], alpha: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The policy gradient and filtered cloning by their `weights`, less `alpha` (batch,) times the entropy.
-
-    Also returns the log-probabilities of the policy's own actions, (batch, steps, discounts).
-    """
-    frozen = {name: weight.detach() for name, weight in critics.named_parameters()}
-
-    def values(action: Tensor) -> Tensor:  # no gradient reaches the critics, or the state through them
-        return critics.value(torch.func.functional_call(critics, frozen, (state.detach(), action)))
-
-    policy, (gradient_weight, cloning_weight) = actor(state), weights
-    action, log_prob = policy.sample()
-    loss = alpha[:, None, None] * log_prob
-    if gradient_weight:  # in rewards per step, so that all discounts count alike
-        loss = loss - gradient_weight * (1 - critics.discounts) * values(action).amin(0)
-    if cloning_weight:
-        played = batch.action[:, :, None].expand_as(action)
-        with torch.no_grad():
-            usual = torch.stack([values(policy.sample()[0]) for _ in range(ADVANTAGE_SAMPLES)]).mean((0, 1))
-            better = values(played).mean(0) > usual
-        loss = loss - cloning_weight * better * policy.log_prob(played)
-    return valid_mean(loss, batch), log_prob.detach()
-
-
-class Learner(nn.Module):
-    """The networks, their optimiser, and the update."""
-
-    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.replay, self.updates = args, replay, 0
-        self.model = SequenceModel(args)
-        self.actor, self.critics = Actor(self.model.state_size, args), Critics(self.model.state_size, args)
-        self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
-        self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
-        self.to(device)
-        self.weights = [*self.model.parameters(), *self.actor.parameters(), *self.critics.parameters()]
-        self.head_weights: list[Tensor] = [*self.critics.parameters()]
-        self.target_weights: list[Tensor] = [*self.target_critics.parameters()]
-        if args.targets == "two-hot":  # only these use the target actor
-            self.head_weights += self.actor.parameters()
-            self.target_weights += self.target_actor.parameters()
-        graphed = args.compile and device.type == "cuda"
-        groups: list[dict] = [{"params": self.weights}, {"params": [self.log_alpha], "weight_decay": 0}]
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=graphed)
-        for group in self.optimizer.param_groups:  # a tensor, so that a CUDA graph follows the warm-up
-            group["lr"] = torch.zeros((), device=device)
-        self.losses = accelerated(self._losses, args, device)
-        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
-        self.latest = torch.zeros(4, device=device)  # read once a round, because reading waits for the GPU
-
-    def _losses(self, batch: Batch, train_actor: bool) -> tuple[Tensor, Tensor]:
-        """The total loss, and figures to log."""
-        args, states, weights = self.args, self.model(batch.tokens), ACTOR_WEIGHTS[self.args.agent_type]
-        with torch.no_grad():
-            if args.targets == "distribution":
-                returns, probs = target_distribution(self.actor, self.target_critics, states[:, 1:], batch, args.n_step)
-            else:
-                next_value = next_values(self.target_actor, self.target_critics, states[:, 1:], pessimistic=weights[0] > 0)
-                returns = td_targets(batch.reward, batch.valid, next_value, self.critics.discounts, args.n_step)[..., None]
-                probs = torch.ones_like(returns)
-            label, target = self.critics.project(returns, probs), (returns * probs).sum(-1)
-        figures = [critic_loss(self.critics, states[:, :-1], batch, label), valid_mean(target[..., -1:], batch)]
-        total = CRITIC_WEIGHT * figures[0]
-        if train_actor:
-            log_alpha = self.log_alpha[batch.task]
-            alpha = args.alpha * log_alpha.detach().exp()
-            loss, log_prob = actor_loss(self.actor, self.critics, states[:, :-1], batch, weights, alpha)
-            figures += [loss, -valid_mean(log_prob[..., -1:], batch)]
-            total = total + loss
-            if args.alpha:
-                total = total - valid_mean(log_alpha[:, None, None] * (log_prob + args.target_entropy), batch)
-        return total, torch.stack(figures).detach()
-
-    def _update(self, train_actor: bool) -> None:
-        total, figures = self.losses(self.replay.sample(), train_actor)
-        self.optimizer.zero_grad()
-        total.backward()
-        if self.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm)
-        self.optimizer.step()
-        self.latest[: len(figures)] = figures
-        if train_actor:
-            with torch.no_grad():
-                torch._foreach_lerp_(self.target_weights, self.head_weights, self.args.tau)
-
-    def update(self) -> None:
-        self.updates += 1
-        for group in self.optimizer.param_groups:
-            group["lr"].fill_(self.args.learning_rate * min(1, self.updates / self.args.warmup_updates))
-        self.steps[self.updates % self.args.policy_frequency == 0]()
-
-    def metrics(self) -> dict[str, float]:
-        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/entropy")
-        alpha = self.args.alpha * self.log_alpha.exp().mean().item()
-        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": alpha}
-
-    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
-        return {"updates": self.updates, "latest": self.latest, "moments": self.optimizer.state_dict()["state"]}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.updates, self.latest[:] = state["updates"], state["latest"]
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
-
-
-# Evaluation
-
-SUITES = {"ml10": list(env_dict.ML10_V3["train"]), "ml45": list(env_dict.ML45_V3["train"])}
-TEST_SUITES = {"ml10": list(env_dict.ML10_V3["test"]), "ml45": list(env_dict.ML45_V3["test"])}
-EVAL_ROWS, GOALS_FOR_RETURNS = 100, 5
-
-
-class Agent:
-    """The policy behind `metaworld.evaluation.MetaLearningAgent`. It holds each action for `action_repeat` calls."""
-
-    def __init__(self, model: SequenceModel, actor: Actor, args: Args) -> None:
-        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
-        self.model = copy.deepcopy(model).to("cpu", torch.float64).requires_grad_(False)
-        self.actor = copy.deepcopy(actor).to("cpu", torch.float64).requires_grad_(False)
-        # For the same reason, every trial gets the same noise. Without any, the agent could not feel for the goal.
-        self.noise = args.eval_noise * torch.from_numpy(np.random.RandomState(0).normal(size=(1000, ACTION_DIM)))
-        for index in range(1, len(self.noise)):
-            self.noise[index] = correlated(self.noise[index - 1], self.noise[index], args)
-        self.args = args
-        self.init()
-
-    def init(self, rows: int = 0) -> None:
-        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
-        self.history, self.actions = np.zeros(rows, HISTORY), np.zeros((rows, ACTION_DIM), np.float32)
-        self.memory = torch.zeros(rows, *self.model.memory_shape, dtype=torch.float64)
-        self.count, self.steps, self.held = np.zeros((3, rows), int)  # the trial's actions, the episode's steps, the action's
-        self.rewards = np.zeros(rows)  # since the action began
-
-    def _expect(self, rows: int) -> None:
-        if not len(self.steps):
-            self.init(rows)
-        if rows != len(self.steps):
-            raise ValueError(f"the memory holds {len(self.steps)} trials, not {rows}; call init() before another batch")
-
-    def reset(self, env_mask: np.ndarray) -> None:
-        """These rows begin an episode, and keep their memory."""
-        self._expect(len(env_mask))
-        self.steps[np.asarray(env_mask, bool)] = 0
-
-    def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        """(batch, 39) to (batch, 4)."""
-        obs = np.asarray(observations, np.float64)
-        if obs.ndim != 2 or obs.shape[1] != OBS_DIM:
-            raise ValueError(f"expected rows of {OBS_DIM} numbers, got shape {obs.shape}")
-        self._expect(len(obs))
-        if len(due := np.flatnonzero(self.steps % self.args.action_repeat == 0)):
-            history, memory, count = self.history[due], self.memory[due], torch.from_numpy(self.count[due])
-            reward = self.rewards[due] / self.held[due].clip(1)
-            tokens = make_tokens(history, obs[due], self.actions[due], reward, self.steps[due] == 0, self.args)
-            policy = self.actor(self.model.step(tokens, memory, count))
-            self.actions[due] = policy.sample(self.noise[count % len(self.noise), None])[0][:, -1].numpy()
-            self.history[due], self.memory[due], self.rewards[due], self.held[due] = history, memory, 0, 0
-            self.count[due] += 1
-        self.steps += 1
-        return self.actions.copy()
-
-    def adapt_action(self, observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return self.eval_action(observations), {}
-
-    def step(self, timestep: Any) -> None:
-        """Reports the outcome of the last call's actions. A reward that is never reported counts as 0."""
-        self.rewards += timestep.reward
-        self.held += 1
-        self.reset(np.logical_or(timestep.terminated, timestep.truncated))
-
-    def adapt(self) -> None:
-        """Adapting happens in `step`, so nothing is left to do."""
-
-
-def evaluate(
-    agent: Any,
-    envs: VectorEnv,
-    split: dict[str, int],
-    num_goals: int,
-    horizon: int,
-    episodes: int,
-    scored: int = 1,
-    poll: Callable[[], None] = lambda: None,
-) -> dict[str, Any]:
-    """A trial on each of the first `num_goals` goals of the tasks in `split`, which maps names to places in `envs`.
-
-    The last `scored` episodes count. Returns come from the first five goals; on the others, the last episode ends once solved.
-    """
-    pairs = np.arange(len(split) * num_goals)
-    solved, returns = np.zeros((episodes, len(pairs)), bool), np.zeros((episodes, len(pairs)))
-    for batch in np.array_split(pairs, math.ceil(len(pairs) / envs.capacity)):
-        task_ids, goal_ids = np.array([*split.values()])[batch // num_goals], batch % num_goals
-        agent.init()
-        for episode in range(episodes):
-            obs, never = envs.reset(task_ids, goal_ids), np.zeros(len(batch), bool)
-            for step in range(horizon):
-                poll()
-                playing = ~solved[episode, batch] | (goal_ids < GOALS_FOR_RETURNS) | (episode < episodes - 1)
-                actions, extras = agent.adapt_action(obs)
-                envs.step_async(actions, repeat=playing.astype(int))
-                next_obs, rewards, successes = envs.step_wait()
-                agent.step(Timestep(obs, actions, rewards, never, never | (step == horizon - 1), extras))
-                obs = next_obs
-                solved[episode, batch] |= successes
-                returns[episode, batch] += rewards
-    success = solved.reshape(episodes, len(split), -1).mean(2)  # (episodes, tasks)
-    task_returns = returns.reshape(episodes, len(split), -1)[-scored:, :, :GOALS_FOR_RETURNS].mean((0, 2))
-    return {
-        "success": float(success[-scored:].mean()),
-        "return": round(float(task_returns.mean()), 2),
-        "by_task": dict(zip(split, success[-scored:].mean(0).tolist(), strict=True)),
-        "return_by_task": dict(zip(split, task_returns.round(2).tolist(), strict=True)),
-        "by_episode": success.mean(1).tolist(),
-        "by_task_and_episode": dict(zip(split, success.T.tolist(), strict=True)),
-    }
-
-
-def protocol_name(num_goals: int, horizon: int, episodes: int, scored: int, show_goal: bool) -> str:
-    return f"meta-rl/{num_goals}-goals/{horizon}-steps/last-{scored}-of-{episodes}-episodes" + "/goal-shown" * show_goal
-
-
-def make_splits(
-    benchmark: str, train_tasks: list[str], test_tasks: list[str], goal_seed: int, show_goal: bool
-) -> tuple[list[Task], list[np.ndarray], dict[str, dict[str, int]]]:
-    """The simulators and goals of both splits in one list, and each split's places in it."""
-    standard = benchmark in SUITES  # otherwise each task has ML1's goals, whose test split uses the next seed
-    tasks, goals = make_tasks(train_tasks, goal_seed, show_goal, one_stream=standard)
-    held_out, held_out_goals = make_tasks(test_tasks, goal_seed + (not standard), show_goal, one_stream=standard)
-    places = {"train": enumerate(train_tasks), "test": enumerate(test_tasks, len(train_tasks))}
-    return tasks + held_out, goals + held_out_goals, {split: {name: i for i, name in places[split]} for split in places}
-
-
-# Training
-
-
-def correlated(previous: Tensor, fresh: Tensor, args: Args) -> Tensor:
-    return args.noise_correlation * previous + math.sqrt(1 - args.noise_correlation**2) * fresh
-
-
-def exploration_std(progress: float, trial_fraction: float) -> float:
-    """AMAGO's bilevel noise falls over training, and within each trial."""
-    first, last = 1 - 0.95 * min(progress, 1), 0.8 - 0.79 * min(progress, 1)
-    return first + (last - first) * trial_fraction
-
-
-def play_round(
-    args: Args, run: Run, envs: VectorEnv, learner: Learner, reset: Callable[[], np.ndarray], rows: int
-) -> tuple[dict[str, Tensor], np.ndarray, np.ndarray]:
-    """Plays a trial in each row, learning meanwhile. Also returns its successes and returns, (episodes, rows)."""
-    device, env_steps, replay = learner.latest.device, run.env_steps, learner.replay
-    history, memory = np.zeros(rows, HISTORY), torch.zeros(rows, *learner.model.memory_shape, device=device)
-    action, reward, noise = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows), torch.randn(rows, ACTION_DIM)
-    trials = {name: torch.zeros(rows, *replay.arrays[name].shape[1:]) for name in ("tokens", "action", "reward")}
-    solved, returns, boldness = np.zeros((args.k, rows), bool), np.zeros((args.k, rows)), torch.rand(rows, 1)
-    for index, (episode, step) in enumerate(
-        itertools.product(range(args.k), range(0, args.episode_length, args.action_repeat))
-    ):
-        repeat = min(args.action_repeat, args.episode_length - step)
-        with run.timing("simulation"), torch.no_grad():
-            if step == 0:
-                obs = reset()
-            trials["tokens"][:, index] = make_tokens(history, obs, action, reward, np.full(rows, step == 0), args)
-            state = learner.model.step(
-                trials["tokens"][:, index].to(device), memory, torch.full((rows,), index, device=device)
-            )
-            noise = correlated(noise, torch.randn_like(noise), args)
-            chosen = learner.actor(state).sample(noise[:, None].to(device))[0][:, -1].cpu()
-            if args.exploration_steps:
-                std = boldness * exploration_std(env_steps / args.exploration_steps, index / replay.length)
-                chosen = (chosen + std * torch.randn_like(chosen)).clamp(-1, 1)
-            envs.step_async(action := chosen.numpy(), repeat)
-        env_steps, earlier_steps = env_steps + rows * repeat, env_steps
-        with run.timing("learning"):  # while the workers simulate
-            updates_due = int(env_steps // args.steps_per_update - earlier_steps // args.steps_per_update)
-            for _ in range(updates_due if replay.count else 0):
-                learner.update()
-                run.poll()
-        with run.timing("simulation"):
-            obs, total, success = envs.step_wait()
-        trials["action"][:, index], trials["reward"][:, index] = chosen, torch.from_numpy(reward := total / repeat)
-        solved[episode] |= success
-        returns[episode] += total
-        run.poll(env_steps)
-    trials["tokens"][:, -1] = make_tokens(history, obs, action, reward, np.zeros(rows, bool), args)
-    return trials, solved, returns
-
-
-def resolve_splits(args: Args) -> tuple[Args, list[str], list[str]]:
-    """Checks --test-tasks as `resolve_tasks` checks --tasks. Also returns the names in both splits."""
-    args, names = resolve_tasks(args, SUITES)
-    usual, given = TEST_SUITES.get(args.benchmark, names), [name.lower() for name in args.test_tasks]
-    for name in given:
-        if name not in env_dict.ALL_V3_ENVIRONMENTS:
-            raise unknown("task", name, env_dict.ALL_V3_ENVIRONMENTS)
-        if name in names or given.count(name) > 1:
-            raise Refusal(f"{name} is listed twice among the training tasks and --test-tasks; keep it in one place")
-    if given in ([], usual):
-        return replace(args, test_tasks=()), names, usual
-    return (
-        replace(args, benchmark="ml1" if len(names) == 1 else "ml-custom", tasks=tuple(names), test_tasks=tuple(given)),
-        names,
-        given,
-    )
-
-
-def check_settings(args: Args, round_steps: int) -> None:
-    if args.buffer_size < round_steps:
-        raise Refusal(f"--buffer-size must hold one round of trials: raise it to {round_steps} or more")
-    if not args.gammas:
-        raise Refusal("--gammas needs at least one discount, for example --gammas 0.99")
-    if args.traj_encoder == "transformer" and args.memory_size % args.attention_heads:
-        raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
-
-
-def describe_episodes(result: dict[str, Any]) -> str:
-    lines = []
-    for split in ("train", "test"):
-        rows = result[split]["by_task_and_episode"] | {"mean": result[split]["by_episode"]}
-        lines += [f"\n{split} split, success by episode"]
-        lines += [f"{task:<30}" + "".join(f"{success:>8.1%}" for success in row) for task, row in rows.items()]
-    return "\n".join([*lines, f"\nThe result is the test split's last episode ({result['protocol']}):"])
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Trains or resumes one run, and returns the content of its result.json."""
-    args, names, test_names = resolve_splits(Args(**checked_settings(asdict(args))))
-    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
-    round_steps, num_workers = num_envs * args.k * args.episode_length, share_cores(args, num_envs)
-    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
-    check_settings(args, round_steps)
-
-    torch.manual_seed(args.seed)
-    rng, replay = np.random.default_rng(args.seed), Replay(args, device)
-    learner = Learner(len(names), args, replay, device)
-    success, steps = np.zeros(len(names)), np.zeros(len(names), int)  # by task: of recent last episodes, and in all
-    statistics = {"success": torch.from_numpy(success), "steps": torch.from_numpy(steps)}
-    tasks, goals, splits = make_splits(args.benchmark, names, test_names, args.goal_seed, args.show_goal)
-    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
-
-    with closing(envs), Run(args, describe_run(names, test_names, goals, device)) as run:
-
-        def score(num_goals: int) -> dict[str, Any]:
-            with run.timing("evaluation"):
-                agent, protocol = Agent(learner.model, learner.actor, args), (num_goals, args.eval_episode_length, args.k, 1)
-                scores = {name: evaluate(agent, envs, split, *protocol, run.poll) for name, split in splits.items()}
-            run.log({f"eval_train_success/{task}": value for task, value in scores["train"]["by_task"].items()})
-            run.log({f"eval/{s}_episode_{i}": x for s in scores for i, x in enumerate(scores[s]["by_episode"], 1)})
-            headline = {key: scores["test"][key] for key in ("success", "return", "by_task", "return_by_task")}
-            return headline | scores | {"protocol": protocol_name(*protocol, args.show_goal)}
-
-        def mark() -> None:
-            state = {"learner": learner.state_dict(), "statistics": statistics, "random": random_state(rng, device)}
-            run.mark(state, policy={"model": learner.model.state_dict(), "actor": learner.actor.state_dict()})
-
-        if run.result:
-            print(
-                f"This run is finished; a larger --total-timesteps extends it.{describe_episodes(run.result)}{run.summary()}"
-            )
-            return run.result
-        if run.resumed:
-            replay.load(run)
-            learner.load_state_dict(run.resumed["learner"])
-            set_random_state(run.resumed["random"], rng, device)
-            for name, values in statistics.items():
-                values.copy_(run.resumed["statistics"][name])
-        print(f"RL², {args.preset} preset, on {args.benchmark}: {', '.join(names)}\nTest split: {', '.join(test_names)}")
-        print(
-            f"{sum(map(torch.numel, learner.weights)):,} parameters on {device} | replay up to {replay.nbytes / 1e6:,.0f} MB",
-            end=" | ",
-        )
-        print(f"{args.steps_per_update:g} steps per update | {num_envs} environments | {num_workers} workers")
-        run.start(total_steps)
-
-        try:
-            mark()
-            while run.env_steps < total_steps:
-                if run.evaluation_due():
-                    run.add_evaluation(score(args.eval_goals))
-
-                shares = 1 + args.focus * (1 - success)
-                places = (np.arange(num_envs) + rng.random()) / num_envs  # evenly spaced, so that shares are kept closely
-                task_ids = np.searchsorted(shares.cumsum()[:-1] / shares.sum(), places, side="right")
-                if learning := replay.count > 0:
-                    replay.plan(shares)
-                reset = functools.partial(envs.reset, task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
-                trials, solved, returns = play_round(args, run, envs, learner, reset, num_envs)
-
-                replay.add(trials | {"task": torch.from_numpy(task_ids)})
-                learner.model.track(trials["tokens"])
-                for task, outcome in zip(task_ids, solved[-1], strict=True):
-                    success[task] += 0.1 * (outcome - success[task])
-                    steps[task] += args.k * args.episode_length
-                row = task_metrics(names, task_ids, solved[-1], returns[-1]) | (learner.metrics() if learning else {})
-                row |= {f"charts/success_episode_{i}": float(episode.mean()) for i, episode in enumerate(solved, 1)}
-                row |= {f"steps/{name}": int(count) for name, count in zip(names, steps, strict=True)}
-                run.end_round(run.env_steps + round_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
-                with run.timing("checkpoints"):
-                    mark()
-                    if run.checkpoint_due() or run.env_steps == total_steps:
-                        replay.save(run)
-            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
-            result = run.finish(score(args.final_eval_goals))
-        except Stopped:
-            replay.save(run)
-            raise
-    print(describe_episodes(result) + run.summary())
-    return result
-
-
-def load_agent(run_dir: str | Path) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
-    config, weights = read_json(Path(run_dir) / "config.json"), load_tensors(Path(run_dir) / "policy.pt")
-    args = Args(**checked_settings({name: value for name, value in config.items() if name != "run"}))
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
-        model = SequenceModel(args)
-        actor = Actor(model.state_size, args)
-    model.load_state_dict(weights["model"])
-    actor.load_state_dict(weights["actor"])
-    return Agent(model, actor, args)
 
 
 if __name__ == "__main__":

@@ -236,6 +236,481 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     )
 
 
+# --- begin common block: features ---
+
+
+OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
+
+
+def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
+    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+    if kind == "raw":
+        return obs
+    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
+    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
+    features = [
+        *(8 * (position - table_centre) for position in (hand, item, goal)),
+        2 * gripper - 1,
+        item_quat,
+        15 * (item - hand),
+        10 * (goal - item),
+        np.tanh(50 * (item - hand)),  # close-ups of the last two
+        np.tanh(30 * (goal - item)),
+        8 * (second_item - item) * second_item.any(1, keepdims=True),
+        100 * (hand - obs[:, 18:21]),  # movement since the last step
+        20 * (gripper - obs[:, 21:22]),
+        (100 * (item - obs[:, 22:25])).clip(-5, 5),
+    ]
+    return np.concatenate(features, axis=1).clip(-10, 10)
+
+
+def count_features(kind: str) -> int:
+    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
+
+
+# --- end common block: features ---
+
+
+# Networks. Their `obs` is the output of `extract_features`.
+
+
+def mlp(inputs: int, widths: Sequence[int], outputs: int, args: Args) -> nn.Sequential:
+    layers: list[nn.Module] = []
+    for fan_in, width in zip([inputs, *widths], widths, strict=False):
+        layers.append(nn.Linear(fan_in, width))
+        layers += [nn.LayerNorm(width), nn.ReLU(inplace=True)] if args.network == "layernorm" else [nn.Tanh()]
+    layers.append(nn.Linear([inputs, *widths][-1], outputs))
+    for layer in layers:
+        if isinstance(layer, nn.Linear) and args.network == "garage":
+            nn.init.xavier_uniform_(layer.weight)
+            nn.init.zeros_(layer.bias)
+    return nn.Sequential(*layers)
+
+
+class Gaussian(NamedTuple):
+    mean: Tensor  # (..., size)
+    log_std: Tensor
+
+    def at(self, noise: Tensor) -> Tensor:
+        return self.mean + self.log_std.exp() * noise
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        noise = (value - self.mean) * (-self.log_std).exp()
+        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+    def entropy(self) -> Tensor:
+        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
+
+
+class GaussianMlp(nn.Module):
+    """The std starts near `first_std`. A sigmoid keeps it under `max_std`, where a clip would stop its gradient."""
+
+    def __init__(self, inputs: int, widths: Sequence[int], size: int, first_std: float, max_std: float, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(inputs, widths, 2 * size, args)
+        self.log_max_std, self.std_offset = math.log(max_std), math.log(first_std / (max_std - first_std))
+        self.head = cast(nn.Linear, self.net[-1])
+        if args.network == "layernorm":  # start near a mean of 0
+            self.head.weight.data.mul_(0.05)
+            self.head.bias.data.zero_()
+
+    def forward(self, inputs: Tensor) -> Gaussian:
+        mean, raw_std = self.net(inputs).float().chunk(2, -1)
+        return Gaussian(mean, (self.log_max_std + F.logsigmoid(raw_std + self.std_offset)).clamp(min=math.log(1e-6)))
+
+
+class Policy(nn.Module):
+    """The encoder p(z|task) and the actor π(a|obs, z). Calling it gives the mean action at the mean latent."""
+
+    one_hots: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        self.register_buffer("one_hots", torch.eye(num_tasks), persistent=False)
+        size, max_std = args.latent_size, args.max_latent_std
+        self.encoder = GaussianMlp(num_tasks, args.encoder_layers, size, max_std / 2, max_std, args)
+        self.actor = GaussianMlp(
+            count_features(args.features) + size, args.policy_layers, ACTION_DIM, 1, args.max_action_std, args
+        )
+        if args.network == "layernorm":  # tasks that start far apart need not pull one behaviour in two directions
+            nn.init.normal_(self.encoder.head.weight[:size], std=[1, *args.encoder_layers][-1] ** -0.5)
+
+    def embeddings(self) -> Gaussian:
+        mean, log_std = self.encoder(self.one_hots)
+        return Gaussian(mean.tanh(), log_std)  # (tasks, latent)
+
+    def latents(self, task: Tensor, noise: Tensor) -> Tensor:
+        mean, log_std = self.embeddings()
+        return Gaussian(mean[task], log_std[task]).at(noise)
+
+    def actions(self, obs: Tensor, latent: Tensor) -> Gaussian:
+        return self.actor(torch.cat([obs, latent], -1))
+
+    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
+        return self.actions(obs, self.embeddings().mean[task]).mean.clamp(-1, 1)
+
+
+class Inference(nn.Module):
+    """q(z|window): which latent drove these observations?"""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        inputs = args.window * count_features(args.features)
+        self.gaussian = GaussianMlp(inputs, args.inference_layers, args.latent_size, 2, 1e3, args)
+
+    def forward(self, window: Tensor) -> Gaussian:
+        mean, log_std = self.gaussian(window.flatten(-2))  # from (..., window, features)
+        return Gaussian(mean.tanh(), log_std)
+
+
+# Baselines. Both map `obs` (tasks, rows, features) and `latent` (tasks, rows, latent) to values (tasks, rows).
+
+
+def baseline_inputs(obs: Tensor, latent: Tensor) -> Tensor:
+    one_hots = torch.eye(len(obs), device=obs.device)[:, None].expand(-1, obs.shape[1], -1)
+    return torch.cat([obs, one_hots, latent], 2)
+
+
+class ValueNetwork(nn.Module):
+    """Predicts each task's returns in units of their own spread, as PopArt does, so that no task drowns another."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        inputs = count_features(args.features) + num_tasks + args.latent_size
+        self.trunk = mlp(inputs, args.value_layers, 1, args)[:-1]
+        self.weight = nn.Parameter(torch.zeros(num_tasks, 1, [inputs, *args.value_layers][-1]))  # a head for each task
+        self.bias = nn.Parameter(torch.zeros(num_tasks, 1))
+        self.register_buffer("mean", torch.zeros(num_tasks, 1))
+        self.register_buffer("std", torch.ones(num_tasks, 1))
+
+    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
+        hidden = self.trunk(baseline_inputs(obs, latent))
+        return ((hidden @ self.weight.mT)[..., 0].float() + self.bias) * self.std + self.mean
+
+    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
+        """Moves the units towards those of the new returns, and the heads so that no prediction changes."""
+        mean = self.mean.lerp(returns.mean(1, keepdim=True), 0.2)
+        std = self.std.square().lerp((returns - mean).square().mean(1, keepdim=True), 0.2).sqrt().clamp(min=1e-3)
+        self.weight.mul_((self.std / std)[..., None])
+        self.bias[:] = (self.bias * self.std + self.mean - mean) / std
+        self.mean[:], self.std[:] = mean, std
+
+
+class LinearBaseline(nn.Module):
+    """garage's ridge regression on the inputs, their squares and a constant."""
+
+    weights: Tensor
+
+    def __init__(self, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        inputs = count_features(args.features) + num_tasks + args.latent_size
+        self.register_buffer("weights", torch.zeros(2 * inputs + 1, dtype=torch.float64))
+
+    def terms(self, obs: Tensor, latent: Tensor) -> Tensor:
+        inputs = baseline_inputs(obs, latent).clamp(-10, 10).double()  # one-hots equal their squares: float32 cannot solve
+        return torch.cat([inputs, inputs.square(), torch.ones_like(inputs[..., :1])], 2)
+
+    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
+        return (self.terms(obs, latent) @ self.weights).float()
+
+    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
+        """Fits the new returns."""
+        terms = self.terms(obs, latent).flatten(0, 1)
+        gram = terms.T @ terms + 1e-5 * torch.eye(terms.shape[1], device=obs.device)
+        self.weights[:] = torch.linalg.solve_ex(gram, terms.T @ returns.flatten().double())[0]
+
+
+# The rollout
+
+
+class Batch(NamedTuple):
+    """Equal rows of every task: each field begins with (tasks, rows)."""
+
+    obs: Tensor  # features
+    window: Tensor  # window, features: from `obs` on
+    latent_noise: Tensor  # latent: the episode's latent is the encoder's mean + its std * this
+    latent: Tensor  # latent: as it was played
+    action: Tensor  # 4: before clipping
+    log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+    discount: Tensor  # since the episode's start
+
+
+class Rollout:
+    """One round on the training device. Its tensors begin with (tasks, episodes), and change only in place."""
+
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
+        episodes, length = (num_tasks, args.envs_per_task), math.ceil(args.episode_length / args.action_repeat)
+        self.length, self.rows, features = length, args.envs_per_task * length, count_features(args.features)
+        self.nbytes = 4 * num_tasks * self.rows * ((2 + args.window) * features + 2 * args.latent_size + 9)
+        check_memory(self.nbytes, device, "the rollout", "--envs-per-task")
+        zeros = functools.partial(torch.zeros, device=device)
+        self.obs = zeros(*episodes, length + 1, features)  # with the true last observation, to bootstrap from
+        self.latent_noise, self.latent = zeros(2, *episodes, args.latent_size)
+        self.action = zeros(*episodes, length, ACTION_DIM)
+        self.reward = zeros(*episodes, length)  # the raw mean over the steps for which the action was held
+        self.log_prob, self.advantage, self.value_target = zeros(3, *episodes, length)
+        self.task = torch.arange(num_tasks, device=device)[:, None]
+        # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
+        steps = torch.arange(length, device=device)
+        self.windows = steps.clamp(max=length + 1 - args.window)[:, None] + torch.arange(args.window, device=device)
+        self.discounts = args.gamma ** (args.action_repeat * steps)
+
+    def batch(self, rows: Tensor) -> Batch:
+        """`rows` is (tasks, rows), and numbers each task's actions, episode by episode."""
+        task, episode, step = self.task, rows // self.length, rows % self.length
+        return Batch(
+            self.obs[task, episode, step],
+            self.obs[task[..., None], episode[..., None], self.windows[step]],
+            self.latent_noise[task, episode],
+            self.latent[task, episode],
+            self.action[task, episode, step],
+            self.log_prob[task, episode, step],
+            self.advantage[task, episode, step],
+            self.value_target[task, episode, step],
+            self.discounts[step],
+        )
+
+
+# Losses
+
+
+def advantages(rewards: Tensor, values: Tensor, discount: float, gae_lambda: float) -> Tensor:
+    """GAE from (..., steps) and (..., steps + 1). An episode's end is only a time limit, so its last value counts."""
+    errors = rewards + discount * values[..., 1:] - values[..., :-1]
+    sums = [torch.zeros_like(errors[..., 0])]
+    for error in errors.flip(-1).unbind(-1):
+        sums.append(error + discount * gae_lambda * sums[-1])
+    return torch.stack(sums[:0:-1], -1)
+
+
+def policy_loss(policy: Policy, batch: Batch, clip_coef: float, encoder_ent_coef: float) -> tuple[Tensor, Tensor]:
+    """PPO's clipped loss less the encoder's entropy bonus, and the log probability ratios (tasks, rows).
+
+    The latent is made again from its noise. That is the played latent until the encoder moves, and it carries the gradient.
+    """
+    mean, log_std = embeddings = policy.embeddings()
+    latent = Gaussian(mean[:, None], log_std[:, None]).at(batch.latent_noise)
+    log_ratio = policy.actions(batch.obs, latent).log_prob(batch.action) - batch.log_prob
+    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
+    surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
+    return -surrogate.mean() - encoder_ent_coef * embeddings.entropy().mean(), log_ratio.detach()
+
+
+def inference_loss(inference: Inference, batch: Batch) -> Tensor:
+    """The discounted negative log-likelihood of the played latent."""
+    return -(batch.discount * inference(batch.window).log_prob(batch.latent)).mean()
+
+
+def value_loss(baseline: ValueNetwork, batch: Batch) -> Tensor:
+    """The squared error, in each task's own units."""
+    return ((baseline(batch.obs, batch.latent) - batch.value_target) / baseline.std).square().mean()
+
+
+class Learner(nn.Module):
+    """The networks, their optimiser, and what a round does with its rollout."""
+
+    def __init__(self, num_tasks: int, args: Args, rollout: Rollout, device: torch.device) -> None:
+        super().__init__()
+        self.args, self.rollout = args, rollout
+        self.policy, self.inference = Policy(num_tasks, args), Inference(args)
+        self.baseline = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
+        self.to(device)
+        graphed = args.compile and device.type == "cuda"
+        self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, fused=True, capturable=graphed)
+        self.policy_weights = [*self.policy.parameters()]
+        self.losses = accelerated(self._losses, args, device)
+        self.update = CudaGraphed(self._update) if graphed else self._update
+        self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
+        self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
+
+    @torch.no_grad()
+    def assess(self) -> dict[str, Tensor]:
+        """Fills the rollout's log-probabilities, advantages and value targets. Returns figures to log."""
+        args, rollout, (tasks, episodes, length) = self.args, self.rollout, self.rollout.reward.shape
+        latent = rollout.latent[:, :, None].expand(-1, -1, length + 1, -1)
+        actions = self.policy.actions(rollout.obs[:, :, :-1], latent[:, :, :-1])
+        guess = self.inference(rollout.obs[:, :, rollout.windows])
+        rollout.log_prob[:], log_likelihood = actions.log_prob(rollout.action), guess.log_prob(latent[:, :, :-1])
+        rewards = rollout.reward - args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
+
+        values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2)).view(tasks, episodes, length + 1)
+        estimate = functools.partial(advantages, rewards, values, args.gamma**args.action_repeat)
+        advantage, over = estimate(args.gae_lambda), (1, 2) if args.norm_adv == "task" else (0, 1)
+        variance, mean = torch.var_mean(advantage, over, correction=0, keepdim=True)
+        rollout.advantage[:] = (advantage - mean) / (variance + 1e-8).sqrt()
+        rollout.value_target[:] = values[..., :-1] + (advantage if args.baseline == "network" else estimate(1.0))
+        self.baseline.prepare(*(x.flatten(1, 2) for x in (rollout.obs[:, :, :-1], latent[:, :, :-1], rollout.value_target)))
+
+        embeddings = self.policy.embeddings()
+        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(tasks, -1)
+        return {
+            "inference/accuracy": (nearest == rollout.task).float().mean(),  # on windows that it has not yet learned from
+            "inference/log_likelihood": log_likelihood.mean(),
+            "losses/entropy": actions.entropy().mean(),
+            "losses/encoder_entropy": embeddings.entropy().mean(),
+        }
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        policy, log_ratio = policy_loss(self.policy, batch, self.args.clip_coef, self.args.encoder_ent_coef)
+        value = value_loss(self.baseline, batch) if isinstance(self.baseline, ValueNetwork) else torch.zeros_like(policy)
+        return torch.stack([policy, inference_loss(self.inference, batch), value]), log_ratio
+
+    def _update(self) -> None:
+        losses, log_ratio = self.losses(self.rollout.batch(self.rows))
+        self.optimizer.zero_grad()
+        losses.sum().backward()  # the three share no weights, so one Adam is three
+        if self.args.max_grad_norm:
+            nn.utils.clip_grad_norm_(self.policy_weights, self.args.max_grad_norm, foreach=True)
+        self.optimizer.step()
+        change = log_ratio.clamp(max=20).expm1()
+        self.latest[:3] = losses.detach()
+        self.latest[3:] = torch.stack([(change - log_ratio).mean(), (change.abs() > self.args.clip_coef).float().mean()])
+
+    def learn(self, poll: Callable[[], None]) -> dict[str, float]:
+        figures, size = self.assess(), self.rows.shape[1]
+        for _ in range(self.args.update_epochs):
+            order = torch.rand(len(self.rows), self.rollout.rows, device=self.rows.device).argsort(1)
+            for index in range(self.args.num_minibatches):
+                self.rows[:] = order[:, index * size : (index + 1) * size]
+                self.update()
+                poll()
+        tags = ("policy_loss", "inference_loss", "value_loss", "approx_kl", "clipfrac")
+        figures |= {f"losses/{tag}": value for tag, value in zip(tags, self.latest, strict=True)}
+        return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
+
+    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
+        return {"moments": self.optimizer.state_dict()["state"]}
+
+    def set_extra_state(self, state: dict[str, Any]) -> None:
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+
+
+# Training
+
+
+@torch.no_grad()
+def play_round(
+    args: Args, run: "Run", envs: "VectorEnv", policy: Policy, rollout: Rollout, obs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Plays the episodes that begin at `obs`, task by task, into `rollout`. Returns their successes and their returns."""
+    episodes, solved, returns = rollout.reward.shape[:2], np.zeros(len(obs), bool), np.zeros(len(obs))
+    rollout.latent[:] = policy.latents(rollout.task, rollout.latent_noise.normal_())
+    rollout.obs[:, :, 0] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)
+    for index, step in enumerate(range(0, args.episode_length, args.action_repeat)):
+        repeat = min(args.action_repeat, args.episode_length - step)
+        actions = policy.actions(rollout.obs[:, :, index], rollout.latent)
+        rollout.action[:, :, index] = action = actions.at(torch.randn_like(actions.mean))
+        envs.step_async(action.clamp(-1, 1).flatten(0, 1).cpu().numpy(), repeat)
+        obs, reward, success = envs.step_wait()
+        rollout.obs[:, :, index + 1] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)
+        rollout.reward[:, :, index] = torch.from_numpy(reward / repeat).view(episodes)
+        solved, returns = solved | success, returns + reward
+        run.poll(run.env_steps + len(obs) * (step + repeat))
+    return solved, returns
+
+
+def describe_embeddings(policy: Policy, names: list[str]) -> dict[str, Any]:
+    mean, log_std = (values.detach().cpu().double().numpy() for values in policy.embeddings())
+    return {
+        name: {"mean": mean[i].round(4).tolist(), "std": np.exp(log_std[i]).round(4).tolist()} for i, name in enumerate(names)
+    }
+
+
+def check_settings(args: Args) -> None:
+    length = math.ceil(args.episode_length / args.action_repeat)
+    if args.window > length + 1:
+        raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
+    if args.num_minibatches > (rows := args.envs_per_task * length):
+        raise Refusal(f"each minibatch needs a row of every task: lower --num-minibatches to {rows} or less")
+
+
+def train(args: Args) -> dict[str, Any]:
+    """Trains or resumes one run, and returns the content of its result.json."""
+    args, names = resolve_tasks(Args(**checked_settings(asdict(args))), SUITES)
+    check_settings(args)
+    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
+    round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)
+    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
+
+    torch.manual_seed(args.seed)
+    rng, rollout = np.random.default_rng(args.seed), Rollout(len(names), args, device)
+    learner, task_ids = Learner(len(names), args, rollout, device), np.arange(num_envs) // args.envs_per_task
+    tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
+    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
+
+    with closing(envs), Run(args, describe_run(names, [], goals, device)) as run:
+
+        def score(num_goals: int) -> dict[str, Any]:
+            with run.timing("evaluation"):
+                agent = Agent(learner.policy, len(names), args.features, args.action_repeat)
+                scores = evaluate(agent, envs, names, num_goals, args.eval_episode_length, run.poll)
+            embeddings = describe_embeddings(learner.policy, names)
+            run.log({f"embedding/{name}/{i}": x for name in names for i, x in enumerate(embeddings[name]["mean"])})
+            return scores | {"inference_accuracy": round(run.last_row["inference/accuracy"], 4), "embeddings": embeddings}
+
+        def mark() -> None:
+            state = {"learner": learner.state_dict(), "random": random_state(rng, device)}
+            run.mark(state, policy={"policy": learner.policy.state_dict()})
+
+        if run.result:
+            print(f"This run is finished; a larger --total-timesteps extends it.\n{run.summary()}")
+            return run.result
+        if run.resumed:
+            learner.load_state_dict(run.resumed["learner"])
+            set_random_state(run.resumed["random"], rng, device)
+        parameters, updates = sum(weight.numel() for weight in learner.parameters()), args.update_epochs * args.num_minibatches
+        print(f"TE-PPO, {args.preset} preset, on {args.benchmark}: {', '.join(names)}")
+        print(f"{parameters:,} parameters on {device} | rollout {rollout.nbytes / 1e6:,.1f} MB", end=" | ")
+        print(f"{round_steps / updates:.0f} steps per update | {num_envs} environments | {num_workers} workers")
+        run.start(total_steps)
+
+        try:
+            mark()
+            while run.env_steps < total_steps:
+                if run.evaluation_due():
+                    run.add_evaluation(score(args.eval_goals))
+                with run.timing("simulation"):
+                    obs = envs.reset(task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
+                    solved, returns = play_round(args, run, envs, learner.policy, rollout, obs)
+                with run.timing("learning"):
+                    row = learner.learn(run.poll)
+
+                env_steps = run.env_steps + round_steps
+                row |= task_metrics(names, task_ids, solved, returns) | {
+                    f"steps/{name}": env_steps // len(names) for name in names
+                }
+                run.end_round(env_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
+                with run.timing("checkpoints"):
+                    mark()
+                    if run.checkpoint_due() or run.env_steps == total_steps:
+                        run.save()
+            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
+            result = run.finish(score(args.final_eval_goals))
+        except Stopped:
+            run.save()
+            raise
+    print(run.summary())
+    return result
+
+
+def load_agent(run_dir: str | Path) -> "Agent":
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
+    config = read_json(Path(run_dir) / "config.json")
+    num_tasks = len(config.pop("run")["train_tasks"])
+    weights, args = load_tensors(Path(run_dir) / "policy.pt")["policy"], Args(**checked_settings(config))
+    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
+        policy = Policy(num_tasks, args)
+    policy.load_state_dict(weights)
+    return Agent(policy, num_tasks, args.features, args.action_repeat)
+
+
+# ===== Nothing below shapes learning =====
+
 # --- begin common block: settings ---
 
 # These may differ when a run resumes, because they do not change what it learns.
@@ -369,7 +844,6 @@ def share_cores(args: Args, num_envs: int) -> int:
 # --- begin common block: simulator ---
 # Meta-World with the same physics and each task's own reward code, but without the overhead around them.
 
-OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
 ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
@@ -1050,37 +1524,6 @@ def set_random_state(state: dict[str, Any], rng: np.random.Generator, device: to
 
 # --- end common block: accelerator ---
 
-# --- begin common block: features ---
-
-
-def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
-    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
-    if kind == "raw":
-        return obs
-    hand, gripper, item, item_quat, second_item = obs[:, :3], obs[:, 3:4], obs[:, 4:7], obs[:, 7:11], obs[:, 11:14]
-    goal, table_centre = obs[:, 36:39], np.array([0.0, 0.6, 0.15])
-    features = [
-        *(8 * (position - table_centre) for position in (hand, item, goal)),
-        2 * gripper - 1,
-        item_quat,
-        15 * (item - hand),
-        10 * (goal - item),
-        np.tanh(50 * (item - hand)),  # close-ups of the last two
-        np.tanh(30 * (goal - item)),
-        8 * (second_item - item) * second_item.any(1, keepdims=True),
-        100 * (hand - obs[:, 18:21]),  # movement since the last step
-        20 * (gripper - obs[:, 21:22]),
-        (100 * (item - obs[:, 22:25])).clip(-5, 5),
-    ]
-    return np.concatenate(features, axis=1).clip(-10, 10)
-
-
-def count_features(kind: str) -> int:
-    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
-
-
-# --- end common block: features ---
-
 # --- begin common block: multi-task evaluation ---
 
 SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50": list(env_dict.MT50_V3)}
@@ -1119,7 +1562,7 @@ class Agent:
 
 
 def evaluate(
-    agent: Any, envs: VectorEnv, names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
+    agent: Any, envs: "VectorEnv", names: list[str], num_goals: int, horizon: int, poll: Callable[[], None] = lambda: None
 ) -> dict[str, Any]:
     """One episode on each of the first `num_goals` goals of every task. Success at any step counts.
 
@@ -1149,443 +1592,6 @@ def evaluate(
 
 
 # --- end common block: multi-task evaluation ---
-
-# Networks. Their `obs` is the output of `extract_features`.
-
-
-def mlp(inputs: int, widths: Sequence[int], outputs: int, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for fan_in, width in zip([inputs, *widths], widths, strict=False):
-        layers.append(nn.Linear(fan_in, width))
-        layers += [nn.LayerNorm(width), nn.ReLU(inplace=True)] if args.network == "layernorm" else [nn.Tanh()]
-    layers.append(nn.Linear([inputs, *widths][-1], outputs))
-    for layer in layers:
-        if isinstance(layer, nn.Linear) and args.network == "garage":
-            nn.init.xavier_uniform_(layer.weight)
-            nn.init.zeros_(layer.bias)
-    return nn.Sequential(*layers)
-
-
-class Gaussian(NamedTuple):
-    mean: Tensor  # (..., size)
-    log_std: Tensor
-
-    def at(self, noise: Tensor) -> Tensor:
-        return self.mean + self.log_std.exp() * noise
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        noise = (value - self.mean) * (-self.log_std).exp()
-        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-    def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * math.log(2 * math.pi * math.e)).sum(-1)
-
-
-class GaussianMlp(nn.Module):
-    """The std starts near `first_std`. A sigmoid keeps it under `max_std`, where a clip would stop its gradient."""
-
-    def __init__(self, inputs: int, widths: Sequence[int], size: int, first_std: float, max_std: float, args: Args) -> None:
-        super().__init__()
-        self.net = mlp(inputs, widths, 2 * size, args)
-        self.log_max_std, self.std_offset = math.log(max_std), math.log(first_std / (max_std - first_std))
-        self.head = cast(nn.Linear, self.net[-1])
-        if args.network == "layernorm":  # start near a mean of 0
-            self.head.weight.data.mul_(0.05)
-            self.head.bias.data.zero_()
-
-    def forward(self, inputs: Tensor) -> Gaussian:
-        mean, raw_std = self.net(inputs).float().chunk(2, -1)
-        return Gaussian(mean, (self.log_max_std + F.logsigmoid(raw_std + self.std_offset)).clamp(min=math.log(1e-6)))
-
-
-class Policy(nn.Module):
-    """The encoder p(z|task) and the actor π(a|obs, z). Calling it gives the mean action at the mean latent."""
-
-    one_hots: Tensor
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        self.register_buffer("one_hots", torch.eye(num_tasks), persistent=False)
-        size, max_std = args.latent_size, args.max_latent_std
-        self.encoder = GaussianMlp(num_tasks, args.encoder_layers, size, max_std / 2, max_std, args)
-        self.actor = GaussianMlp(
-            count_features(args.features) + size, args.policy_layers, ACTION_DIM, 1, args.max_action_std, args
-        )
-        if args.network == "layernorm":  # tasks that start far apart need not pull one behaviour in two directions
-            nn.init.normal_(self.encoder.head.weight[:size], std=[1, *args.encoder_layers][-1] ** -0.5)
-
-    def embeddings(self) -> Gaussian:
-        mean, log_std = self.encoder(self.one_hots)
-        return Gaussian(mean.tanh(), log_std)  # (tasks, latent)
-
-    def latents(self, task: Tensor, noise: Tensor) -> Tensor:
-        mean, log_std = self.embeddings()
-        return Gaussian(mean[task], log_std[task]).at(noise)
-
-    def actions(self, obs: Tensor, latent: Tensor) -> Gaussian:
-        return self.actor(torch.cat([obs, latent], -1))
-
-    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
-        return self.actions(obs, self.embeddings().mean[task]).mean.clamp(-1, 1)
-
-
-class Inference(nn.Module):
-    """q(z|window): which latent drove these observations?"""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        inputs = args.window * count_features(args.features)
-        self.gaussian = GaussianMlp(inputs, args.inference_layers, args.latent_size, 2, 1e3, args)
-
-    def forward(self, window: Tensor) -> Gaussian:
-        mean, log_std = self.gaussian(window.flatten(-2))  # from (..., window, features)
-        return Gaussian(mean.tanh(), log_std)
-
-
-# Baselines. Both map `obs` (tasks, rows, features) and `latent` (tasks, rows, latent) to values (tasks, rows).
-
-
-def baseline_inputs(obs: Tensor, latent: Tensor) -> Tensor:
-    one_hots = torch.eye(len(obs), device=obs.device)[:, None].expand(-1, obs.shape[1], -1)
-    return torch.cat([obs, one_hots, latent], 2)
-
-
-class ValueNetwork(nn.Module):
-    """Predicts each task's returns in units of their own spread, as PopArt does, so that no task drowns another."""
-
-    mean: Tensor
-    std: Tensor
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        inputs = count_features(args.features) + num_tasks + args.latent_size
-        self.trunk = mlp(inputs, args.value_layers, 1, args)[:-1]
-        self.weight = nn.Parameter(torch.zeros(num_tasks, 1, [inputs, *args.value_layers][-1]))  # a head for each task
-        self.bias = nn.Parameter(torch.zeros(num_tasks, 1))
-        self.register_buffer("mean", torch.zeros(num_tasks, 1))
-        self.register_buffer("std", torch.ones(num_tasks, 1))
-
-    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
-        hidden = self.trunk(baseline_inputs(obs, latent))
-        return ((hidden @ self.weight.mT)[..., 0].float() + self.bias) * self.std + self.mean
-
-    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
-        """Moves the units towards those of the new returns, and the heads so that no prediction changes."""
-        mean = self.mean.lerp(returns.mean(1, keepdim=True), 0.2)
-        std = self.std.square().lerp((returns - mean).square().mean(1, keepdim=True), 0.2).sqrt().clamp(min=1e-3)
-        self.weight.mul_((self.std / std)[..., None])
-        self.bias[:] = (self.bias * self.std + self.mean - mean) / std
-        self.mean[:], self.std[:] = mean, std
-
-
-class LinearBaseline(nn.Module):
-    """garage's ridge regression on the inputs, their squares and a constant."""
-
-    weights: Tensor
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        inputs = count_features(args.features) + num_tasks + args.latent_size
-        self.register_buffer("weights", torch.zeros(2 * inputs + 1, dtype=torch.float64))
-
-    def terms(self, obs: Tensor, latent: Tensor) -> Tensor:
-        inputs = baseline_inputs(obs, latent).clamp(-10, 10).double()  # one-hots equal their squares: float32 cannot solve
-        return torch.cat([inputs, inputs.square(), torch.ones_like(inputs[..., :1])], 2)
-
-    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
-        return (self.terms(obs, latent) @ self.weights).float()
-
-    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
-        """Fits the new returns."""
-        terms = self.terms(obs, latent).flatten(0, 1)
-        gram = terms.T @ terms + 1e-5 * torch.eye(terms.shape[1], device=obs.device)
-        self.weights[:] = torch.linalg.solve_ex(gram, terms.T @ returns.flatten().double())[0]
-
-
-# The rollout
-
-
-class Batch(NamedTuple):
-    """Equal rows of every task: each field begins with (tasks, rows)."""
-
-    obs: Tensor  # features
-    window: Tensor  # window, features: from `obs` on
-    latent_noise: Tensor  # latent: the episode's latent is the encoder's mean + its std * this
-    latent: Tensor  # latent: as it was played
-    action: Tensor  # 4: before clipping
-    log_prob: Tensor
-    advantage: Tensor
-    value_target: Tensor
-    discount: Tensor  # since the episode's start
-
-
-class Rollout:
-    """One round on the training device. Its tensors begin with (tasks, episodes), and change only in place."""
-
-    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
-        episodes, length = (num_tasks, args.envs_per_task), math.ceil(args.episode_length / args.action_repeat)
-        self.length, self.rows, features = length, args.envs_per_task * length, count_features(args.features)
-        self.nbytes = 4 * num_tasks * self.rows * ((2 + args.window) * features + 2 * args.latent_size + 9)
-        check_memory(self.nbytes, device, "the rollout", "--envs-per-task")
-        zeros = functools.partial(torch.zeros, device=device)
-        self.obs = zeros(*episodes, length + 1, features)  # with the true last observation, to bootstrap from
-        self.latent_noise, self.latent = zeros(2, *episodes, args.latent_size)
-        self.action = zeros(*episodes, length, ACTION_DIM)
-        self.reward = zeros(*episodes, length)  # the raw mean over the steps for which the action was held
-        self.log_prob, self.advantage, self.value_target = zeros(3, *episodes, length)
-        self.task = torch.arange(num_tasks, device=device)[:, None]
-        # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
-        steps = torch.arange(length, device=device)
-        self.windows = steps.clamp(max=length + 1 - args.window)[:, None] + torch.arange(args.window, device=device)
-        self.discounts = args.gamma ** (args.action_repeat * steps)
-
-    def batch(self, rows: Tensor) -> Batch:
-        """`rows` is (tasks, rows), and numbers each task's actions, episode by episode."""
-        task, episode, step = self.task, rows // self.length, rows % self.length
-        return Batch(
-            self.obs[task, episode, step],
-            self.obs[task[..., None], episode[..., None], self.windows[step]],
-            self.latent_noise[task, episode],
-            self.latent[task, episode],
-            self.action[task, episode, step],
-            self.log_prob[task, episode, step],
-            self.advantage[task, episode, step],
-            self.value_target[task, episode, step],
-            self.discounts[step],
-        )
-
-
-# Losses
-
-
-def advantages(rewards: Tensor, values: Tensor, discount: float, gae_lambda: float) -> Tensor:
-    """GAE from (..., steps) and (..., steps + 1). An episode's end is only a time limit, so its last value counts."""
-    errors = rewards + discount * values[..., 1:] - values[..., :-1]
-    sums = [torch.zeros_like(errors[..., 0])]
-    for error in errors.flip(-1).unbind(-1):
-        sums.append(error + discount * gae_lambda * sums[-1])
-    return torch.stack(sums[:0:-1], -1)
-
-
-def policy_loss(policy: Policy, batch: Batch, clip_coef: float, encoder_ent_coef: float) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss less the encoder's entropy bonus, and the log probability ratios (tasks, rows).
-
-    The latent is made again from its noise. That is the played latent until the encoder moves, and it carries the gradient.
-    """
-    mean, log_std = embeddings = policy.embeddings()
-    latent = Gaussian(mean[:, None], log_std[:, None]).at(batch.latent_noise)
-    log_ratio = policy.actions(batch.obs, latent).log_prob(batch.action) - batch.log_prob
-    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
-    surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
-    return -surrogate.mean() - encoder_ent_coef * embeddings.entropy().mean(), log_ratio.detach()
-
-
-def inference_loss(inference: Inference, batch: Batch) -> Tensor:
-    """The discounted negative log-likelihood of the played latent."""
-    return -(batch.discount * inference(batch.window).log_prob(batch.latent)).mean()
-
-
-def value_loss(baseline: ValueNetwork, batch: Batch) -> Tensor:
-    """The squared error, in each task's own units."""
-    return ((baseline(batch.obs, batch.latent) - batch.value_target) / baseline.std).square().mean()
-
-
-class Learner(nn.Module):
-    """The networks, their optimiser, and what a round does with its rollout."""
-
-    def __init__(self, num_tasks: int, args: Args, rollout: Rollout, device: torch.device) -> None:
-        super().__init__()
-        self.args, self.rollout = args, rollout
-        self.policy, self.inference = Policy(num_tasks, args), Inference(args)
-        self.baseline = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
-        self.to(device)
-        graphed = args.compile and device.type == "cuda"
-        self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, fused=True, capturable=graphed)
-        self.policy_weights = [*self.policy.parameters()]
-        self.losses = accelerated(self._losses, args, device)
-        self.update = CudaGraphed(self._update) if graphed else self._update
-        self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
-        self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
-
-    @torch.no_grad()
-    def assess(self) -> dict[str, Tensor]:
-        """Fills the rollout's log-probabilities, advantages and value targets. Returns figures to log."""
-        args, rollout, (tasks, episodes, length) = self.args, self.rollout, self.rollout.reward.shape
-        latent = rollout.latent[:, :, None].expand(-1, -1, length + 1, -1)
-        actions = self.policy.actions(rollout.obs[:, :, :-1], latent[:, :, :-1])
-        guess = self.inference(rollout.obs[:, :, rollout.windows])
-        rollout.log_prob[:], log_likelihood = actions.log_prob(rollout.action), guess.log_prob(latent[:, :, :-1])
-        rewards = rollout.reward - args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
-
-        values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2)).view(tasks, episodes, length + 1)
-        estimate = functools.partial(advantages, rewards, values, args.gamma**args.action_repeat)
-        advantage, over = estimate(args.gae_lambda), (1, 2) if args.norm_adv == "task" else (0, 1)
-        variance, mean = torch.var_mean(advantage, over, correction=0, keepdim=True)
-        rollout.advantage[:] = (advantage - mean) / (variance + 1e-8).sqrt()
-        rollout.value_target[:] = values[..., :-1] + (advantage if args.baseline == "network" else estimate(1.0))
-        self.baseline.prepare(*(x.flatten(1, 2) for x in (rollout.obs[:, :, :-1], latent[:, :, :-1], rollout.value_target)))
-
-        embeddings = self.policy.embeddings()
-        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(tasks, -1)
-        return {
-            "inference/accuracy": (nearest == rollout.task).float().mean(),  # on windows that it has not yet learned from
-            "inference/log_likelihood": log_likelihood.mean(),
-            "losses/entropy": actions.entropy().mean(),
-            "losses/encoder_entropy": embeddings.entropy().mean(),
-        }
-
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
-        policy, log_ratio = policy_loss(self.policy, batch, self.args.clip_coef, self.args.encoder_ent_coef)
-        value = value_loss(self.baseline, batch) if isinstance(self.baseline, ValueNetwork) else torch.zeros_like(policy)
-        return torch.stack([policy, inference_loss(self.inference, batch), value]), log_ratio
-
-    def _update(self) -> None:
-        losses, log_ratio = self.losses(self.rollout.batch(self.rows))
-        self.optimizer.zero_grad()
-        losses.sum().backward()  # the three share no weights, so one Adam is three
-        if self.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.policy_weights, self.args.max_grad_norm, foreach=True)
-        self.optimizer.step()
-        change = log_ratio.clamp(max=20).expm1()
-        self.latest[:3] = losses.detach()
-        self.latest[3:] = torch.stack([(change - log_ratio).mean(), (change.abs() > self.args.clip_coef).float().mean()])
-
-    def learn(self, poll: Callable[[], None]) -> dict[str, float]:
-        figures, size = self.assess(), self.rows.shape[1]
-        for _ in range(self.args.update_epochs):
-            order = torch.rand(len(self.rows), self.rollout.rows, device=self.rows.device).argsort(1)
-            for index in range(self.args.num_minibatches):
-                self.rows[:] = order[:, index * size : (index + 1) * size]
-                self.update()
-                poll()
-        tags = ("policy_loss", "inference_loss", "value_loss", "approx_kl", "clipfrac")
-        figures |= {f"losses/{tag}": value for tag, value in zip(tags, self.latest, strict=True)}
-        return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
-
-    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
-        return {"moments": self.optimizer.state_dict()["state"]}
-
-    def set_extra_state(self, state: dict[str, Any]) -> None:
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
-
-
-# Training
-
-
-@torch.no_grad()
-def play_round(
-    args: Args, run: Run, envs: VectorEnv, policy: Policy, rollout: Rollout, obs: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """Plays the episodes that begin at `obs`, task by task, into `rollout`. Returns their successes and their returns."""
-    episodes, solved, returns = rollout.reward.shape[:2], np.zeros(len(obs), bool), np.zeros(len(obs))
-    rollout.latent[:] = policy.latents(rollout.task, rollout.latent_noise.normal_())
-    rollout.obs[:, :, 0] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)
-    for index, step in enumerate(range(0, args.episode_length, args.action_repeat)):
-        repeat = min(args.action_repeat, args.episode_length - step)
-        actions = policy.actions(rollout.obs[:, :, index], rollout.latent)
-        rollout.action[:, :, index] = action = actions.at(torch.randn_like(actions.mean))
-        envs.step_async(action.clamp(-1, 1).flatten(0, 1).cpu().numpy(), repeat)
-        obs, reward, success = envs.step_wait()
-        rollout.obs[:, :, index + 1] = torch.from_numpy(extract_features(obs, args.features)).unflatten(0, episodes)
-        rollout.reward[:, :, index] = torch.from_numpy(reward / repeat).view(episodes)
-        solved, returns = solved | success, returns + reward
-        run.poll(run.env_steps + len(obs) * (step + repeat))
-    return solved, returns
-
-
-def describe_embeddings(policy: Policy, names: list[str]) -> dict[str, Any]:
-    mean, log_std = (values.detach().cpu().double().numpy() for values in policy.embeddings())
-    return {
-        name: {"mean": mean[i].round(4).tolist(), "std": np.exp(log_std[i]).round(4).tolist()} for i, name in enumerate(names)
-    }
-
-
-def check_settings(args: Args) -> None:
-    length = math.ceil(args.episode_length / args.action_repeat)
-    if args.window > length + 1:
-        raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
-    if args.num_minibatches > (rows := args.envs_per_task * length):
-        raise Refusal(f"each minibatch needs a row of every task: lower --num-minibatches to {rows} or less")
-
-
-def train(args: Args) -> dict[str, Any]:
-    """Trains or resumes one run, and returns the content of its result.json."""
-    args, names = resolve_tasks(Args(**checked_settings(asdict(args))), SUITES)
-    check_settings(args)
-    device, num_envs = choose_device(args.device), len(names) * args.envs_per_task
-    round_steps, num_workers = num_envs * args.episode_length, share_cores(args, num_envs)
-    total_steps = math.ceil(args.total_timesteps / round_steps) * round_steps
-
-    torch.manual_seed(args.seed)
-    rng, rollout = np.random.default_rng(args.seed), Rollout(len(names), args, device)
-    learner, task_ids = Learner(len(names), args, rollout, device), np.arange(num_envs) // args.envs_per_task
-    tasks, goals = make_tasks(names, args.goal_seed, show_goal=True, one_stream=args.benchmark in SUITES)
-    envs = VectorEnv(tasks, goals, max(num_envs, EVAL_ROWS), num_workers)
-
-    with closing(envs), Run(args, describe_run(names, [], goals, device)) as run:
-
-        def score(num_goals: int) -> dict[str, Any]:
-            with run.timing("evaluation"):
-                agent = Agent(learner.policy, len(names), args.features, args.action_repeat)
-                scores = evaluate(agent, envs, names, num_goals, args.eval_episode_length, run.poll)
-            embeddings = describe_embeddings(learner.policy, names)
-            run.log({f"embedding/{name}/{i}": x for name in names for i, x in enumerate(embeddings[name]["mean"])})
-            return scores | {"inference_accuracy": round(run.last_row["inference/accuracy"], 4), "embeddings": embeddings}
-
-        def mark() -> None:
-            state = {"learner": learner.state_dict(), "random": random_state(rng, device)}
-            run.mark(state, policy={"policy": learner.policy.state_dict()})
-
-        if run.result:
-            print(f"This run is finished; a larger --total-timesteps extends it.\n{run.summary()}")
-            return run.result
-        if run.resumed:
-            learner.load_state_dict(run.resumed["learner"])
-            set_random_state(run.resumed["random"], rng, device)
-        parameters, updates = sum(weight.numel() for weight in learner.parameters()), args.update_epochs * args.num_minibatches
-        print(f"TE-PPO, {args.preset} preset, on {args.benchmark}: {', '.join(names)}")
-        print(f"{parameters:,} parameters on {device} | rollout {rollout.nbytes / 1e6:,.1f} MB", end=" | ")
-        print(f"{round_steps / updates:.0f} steps per update | {num_envs} environments | {num_workers} workers")
-        run.start(total_steps)
-
-        try:
-            mark()
-            while run.env_steps < total_steps:
-                if run.evaluation_due():
-                    run.add_evaluation(score(args.eval_goals))
-                with run.timing("simulation"):
-                    obs = envs.reset(task_ids, rng.integers(GOALS_PER_TASK, size=num_envs))
-                    solved, returns = play_round(args, run, envs, learner.policy, rollout, obs)
-                with run.timing("learning"):
-                    row = learner.learn(run.poll)
-
-                env_steps = run.env_steps + round_steps
-                row |= task_metrics(names, task_ids, solved, returns) | {
-                    f"steps/{name}": env_steps // len(names) for name in names
-                }
-                run.end_round(env_steps, row | {"charts/simulation_SPS": envs.steps_per_core_second()})
-                with run.timing("checkpoints"):
-                    mark()
-                    if run.checkpoint_due() or run.env_steps == total_steps:
-                        run.save()
-            run.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
-            result = run.finish(score(args.final_eval_goals))
-        except Stopped:
-            run.save()
-            raise
-    print(run.summary())
-    return result
-
-
-def load_agent(run_dir: str | Path) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
-    config = read_json(Path(run_dir) / "config.json")
-    num_tasks = len(config.pop("run")["train_tasks"])
-    weights, args = load_tensors(Path(run_dir) / "policy.pt")["policy"], Args(**checked_settings(config))
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
-        policy = Policy(num_tasks, args)
-    policy.load_state_dict(weights)
-    return Agent(policy, num_tasks, args.features, args.action_repeat)
 
 
 if __name__ == "__main__":
