@@ -14,15 +14,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from .errors import command
-from .jobs import Job, plan_jobs
-from .local import run_locally
-from .progress import Progress
-from .rendering import choose_backend
+from .common.errors import command
+from .common.runs import LAUNCH_LOG
+from .common.scripts import find_script
+from .evaluating.rendering import choose_backend
+from .launching.jobs import Job, plan_jobs
+from .launching.local import run_locally
+from .launching.progress import Progress
+from .launching.slurm import run_on_slurm
 from .report import report
-from .runs import LAUNCH_LOG
-from .scripts import find_script
-from .slurm import run_on_slurm
 
 
 def positive(text: str) -> int:

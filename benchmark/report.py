@@ -14,10 +14,10 @@ from pathlib import Path
 
 import numpy as np
 
-from .errors import command
-from .intervals import Estimate, estimate, interquartile_mean
-from .runs import Group, Run, by_split, find_runs, group_runs
-from .tables import Cell, Table
+from .common.errors import command
+from .common.runs import Group, Run, by_split, find_runs, group_runs
+from .common.tables import Cell, Table
+from .reporting.intervals import Estimate, estimate, interquartile_mean
 
 SUFFIXES = {"terminal": "txt", "markdown": "md", "csv": "csv", "latex": "tex"}
 
@@ -87,7 +87,7 @@ def report(folders: list[Path], out: Path | None, style: str = "terminal") -> in
     else:
         print("\n".join(getattr(table, style)() for table in tables.values() if table.rows), end="")
     if out:
-        from .figures import save_figures  # matplotlib is slow to import
+        from .reporting.figures import save_figures  # matplotlib is slow to import
 
         out.mkdir(parents=True, exist_ok=True)
         for name, table in tables.items():

@@ -24,10 +24,10 @@ from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 
-from .errors import command
-from .speed_simulation import expert_step_seconds, random_steps_per_second
-from .speed_training import matmul_flops_per_second, update_flops, update_seconds, watch_training
-from .tables import Table
+from .common.errors import command
+from .common.tables import Table
+from .timing.simulation import expert_step_seconds, random_steps_per_second
+from .timing.training import matmul_flops_per_second, update_flops, update_seconds, watch_training
 
 HEADER = ["Measure", "cleanmeta", "Baseline", "Ratio"]
 Rows = Iterator[list[str]]

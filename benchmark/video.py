@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from .errors import UserError, command
-from .rendering import choose_backend
-from .runs import is_meta_rl, read_config
-from .scripts import load_agent
+from .common.errors import UserError, command
+from .common.runs import is_meta_rl, read_config
+from .common.scripts import load_agent
+from .evaluating.rendering import choose_backend
 
 STEPS_PER_SECOND, STEPS_AFTER_SUCCESS = 80, 15
 CAMERAS = ("corner", "corner2", "corner3", "corner4", "topview", "behindGripper", "gripperPOV")
@@ -112,8 +112,8 @@ def main() -> None:
     config = read_config(args.run)
     split = args.split or ("test" if is_meta_rl(config) else "train")
     os.environ["MUJOCO_GL"] = choose_backend()
-    from .stock import last_episode_of_trial, multi_task_episode, stock_env  # imports mujoco, which reads the backend
-    from .task_sets import task_set
+    from .common.stock import last_episode_of_trial, multi_task_episode, stock_env  # imports mujoco, which reads the backend
+    from .evaluating.task_sets import task_set
 
     show_goal = config.get("show_goal", not is_meta_rl(config))
     names, _, goals = task_set(config, split, config["goal_seed"] if args.goal_seed is None else args.goal_seed, show_goal)

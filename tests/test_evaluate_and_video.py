@@ -10,8 +10,8 @@ from conftest import SCRIPT, TINY, tool
 from PIL import Image
 
 from benchmark import evaluate
-from benchmark.errors import UserError
-from benchmark.rendering import choose_backend
+from benchmark.common.errors import UserError
+from benchmark.evaluating.rendering import choose_backend
 
 
 @pytest.fixture

@@ -12,9 +12,10 @@ from pathlib import Path
 import pytest
 from conftest import ROOT, SCRIPT, tool, wait_for
 
-from benchmark import launch, local
-from benchmark.jobs import plan_jobs
-from benchmark.progress import Progress
+from benchmark import launch
+from benchmark.launching import local
+from benchmark.launching.jobs import plan_jobs
+from benchmark.launching.progress import Progress
 
 STAND_IN = Path(__file__).with_name("stand_in_script.py")
 

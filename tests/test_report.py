@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 from conftest import tool
 
-from benchmark.errors import UserError
-from benchmark.figures import curves
-from benchmark.intervals import Estimate, estimate, interquartile_mean
+from benchmark.common.errors import UserError
+from benchmark.common.runs import find_runs, group_runs
+from benchmark.common.tables import Table
 from benchmark.report import report
-from benchmark.runs import find_runs, group_runs
-from benchmark.tables import Table
+from benchmark.reporting.figures import curves
+from benchmark.reporting.intervals import Estimate, estimate, interquartile_mean
 
 
 def write_run(folder, seed, scores=(1.0, 0.5), protocol="standard", done=True, steps=(100, 200), goals="abc", **settings):

@@ -11,12 +11,12 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmark.figures import save_figures
-from benchmark.intervals import Estimate, estimate, interquartile_mean
-from benchmark.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
+from benchmark.common.runs import SPLITS, Group, Run, find_runs, group_runs
+from benchmark.common.tables import Cell, Table
 from benchmark.report import scores, task_table
-from benchmark.runs import SPLITS, Group, Run, find_runs, group_runs
-from benchmark.tables import Cell, Table
+from benchmark.reporting.figures import save_figures
+from benchmark.reporting.intervals import Estimate, estimate, interquartile_mean
+from benchmark.reporting.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
 
 from .embedding_figure import save_embedding_figure
 

@@ -13,8 +13,8 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
+from ..common.runs import SPLITS, Group, by_split
 from .published import PUBLISHED
-from .runs import SPLITS, Group, by_split
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 X_LABELS = {"env_steps": "Environment steps", "wall_seconds": "Minutes"}

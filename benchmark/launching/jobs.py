@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from .errors import UserError
-from .runs import LAUNCH_LOG, LAUNCH_RECORD
+from ..common.errors import UserError
+from ..common.runs import LAUNCH_LOG, LAUNCH_RECORD
 
 
 @dataclass

@@ -10,7 +10,7 @@ from metaworld.policies import ENV_POLICY_MAP
 
 from cleanmeta import mtsac_mt as common
 
-from .stock import stock_env
+from ..common.stock import stock_env
 
 
 def expert_step_seconds(steps: int) -> dict[str, float]:

@@ -5,7 +5,7 @@ import io
 import re
 from dataclasses import dataclass
 
-from .intervals import Estimate
+from ..reporting.intervals import Estimate
 
 Cell = str | int | float | Estimate | None  # an Estimate is a success rate, shown in percent
 LATEX_SPECIALS = {character: "\\" + character for character in "&%$#_{}"} | {

@@ -7,7 +7,7 @@ import numpy as np
 from cleanmeta import mtsac_mt as multi_task
 from cleanmeta import rl2_transformer_ml as meta_rl
 
-from .errors import UserError
+from ..common.errors import UserError
 
 
 class TaskSet(NamedTuple):

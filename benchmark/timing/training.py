@@ -16,7 +16,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from cleanmeta import mtsac_mt as sac
 
-from .errors import UserError
+from ..common.errors import UserError
 
 
 class Training(NamedTuple):

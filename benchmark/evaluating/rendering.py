@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 
-from .errors import UserError
+from ..common.errors import UserError
 
 PROBE = "import mujoco; r = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); r.render(); r.close()"
 

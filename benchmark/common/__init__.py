@@ -1,0 +1,1 @@
+"""What the commands share: flags, errors, tables, run folders and scripts."""

@@ -1,0 +1,1 @@
+"""Behind report.py: pooling runs, statistics, tables and figures."""

@@ -1,0 +1,1 @@
+"""Behind speed.py: timing simulation, training and updates."""
