@@ -24,11 +24,10 @@ from cleanmeta import rl2_transformer_ml as meta_rl
 
 from .common.errors import UserError, command
 from .common.runs import is_meta_rl, read_config
-from .common.scripts import load_agent
-from .common.tables import Cell, Table
+from .common.tables import Cell, Estimate, Table
+from .evaluating.loading import load_agent
 from .evaluating.reference_agents import REFERENCES
 from .evaluating.task_sets import TaskSet, benchmark_config, task_set
-from .reporting.intervals import Estimate
 
 OFFICIAL_TRIAL, OFFICIAL_GOALS = (13, 3), 40  # 10 episodes to adapt, then 3 that are scored
 

@@ -1,4 +1,4 @@
-"""Runs a script on several seeds, then prints the report. Run it again to resume.
+"""Runs a script on several seeds, then prints the report. Run it again to resume. The script's own flags go after --.
 
 benchmark/run.sh cleanmeta/mtsac_mt.py --seeds 1 2 3 --out runs/mt10 -- --benchmark mt10
 """
@@ -8,101 +8,113 @@ if not __package__:
 
     run_as_module(__file__)
 
-import argparse
+import os
 import shlex
 import subprocess
 import sys
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Annotated, Literal
+
+from tyro.conf import Positional, UseAppendAction, arg
 
 from .common.errors import command
-from .common.runs import LAUNCH_LOG
+from .common.files import LAUNCH_LOG, script_hash
+from .common.flags import parse_flags, whole
 from .common.scripts import find_script
 from .evaluating.rendering import choose_backend
-from .launching.jobs import Job, plan_jobs
+from .launching.jobs import Job
 from .launching.local import run_locally
+from .launching.plan import MOST_RUNS, code_so_far, code_warnings, parse_seeds, plan_jobs
 from .launching.progress import Progress
-from .launching.slurm import run_on_slurm
-from .report import report
+from .launching.slurm import minutes, run_on_slurm
+from .reporting.output import check_report_folder, report
+
+# Flags of the scripts, and of CleanRL's and AMAGO's launchers.
+HINTS = dict.fromkeys(("seed", "num-seeds", "start-seed", "trials"), "list the seeds, as in --seeds 1 2 3 or --seeds 1-3")
+HINTS |= dict.fromkeys(("env-id", "env-ids", "env-name"), "use -- --benchmark NAME, or --sweep benchmark=A,B")
+HINTS |= {"run-dir": "use --out", "workers": "use --max-parallel", "cuda": "use -- --device cuda"}
 
 
-def positive(text: str) -> int:
-    if int(text) < 1:
-        raise argparse.ArgumentTypeError("must be at least 1")
-    return int(text)
+@dataclass
+class Options:
+    __doc__ = __doc__
+
+    script: Annotated[Positional[str], arg(metavar="SCRIPT")]
+    """a path, or the name of one of cleanmeta's scripts"""
+    out: Path
+    """gets a folder for each run, and report/"""
+    seeds: Annotated[tuple[str, ...], arg(metavar="N [N ...]")] = ("1", "2", "3")
+    """as 1 2 3, 1,2,3 or 1-3"""
+    sweep: Annotated[UseAppendAction[list[str]], arg(metavar="FLAG=A,B")] = field(default_factory=list)
+    """values to try; several make a grid"""
+    dry_run: bool = False
+    """print the commands and do nothing"""
+    capture_video: bool = False
+    """render each finished run"""
+    launcher: Literal["local", "slurm"] = "local"
+    """where the runs go"""
+    max_parallel: Annotated[int | None, whole(1, MOST_RUNS)] = None
+    """runs at once; by default as many as fit"""
+    runs_per_gpu: Annotated[int, whole(1, MOST_RUNS)] = 4
+    """the most runs that share a GPU of this machine"""
+    partition: str | None = None
+    """Slurm: the partition"""
+    account: str | None = None
+    """Slurm: the account"""
+    time: str = "120"
+    """Slurm: minutes or HH:MM:SS for each job, which is then requeued"""
+    cpus: Annotated[int, whole(1, 1024)] = 2
+    """Slurm: cores for each job"""
+    gpus: Annotated[int, whole(0, 64)] = 0
+    """Slurm: GPUs for each job"""
+    mem: str | None = None
+    """Slurm: memory for each job, such as 4G; by default the cluster's"""
 
 
-def minutes(text: str) -> int:
-    """Minutes, or Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
-    if ":" not in text:
-        return positive(text)
-    days, _, clock = text.rpartition("-")
-    hours, whole_minutes, seconds = map(int, clock.split(":"))
-    return positive(str((int(days or 0) * 24 + hours) * 60 + whole_minutes + (seconds > 0)))
+def run_jobs(jobs: list[Job], options: Options, out: Path) -> int:
+    """Returns the signal that stopped the launch, or 0."""
+    if options.launcher == "local":
+        return run_locally(jobs, Progress(jobs), options.max_parallel, options.runs_per_gpu)
+    request = {"partition": options.partition, "account": options.account, "time": minutes(options.time), "mem": options.mem}
+    request |= {"cpus_per_task": options.cpus, "gpus_per_node": options.gpus, "array_parallelism": options.max_parallel}
+    return run_on_slurm(jobs, Progress(jobs), out, request)
 
 
-def parse(argv: list[str]) -> tuple[argparse.Namespace, list[str]]:
-    parser = argparse.ArgumentParser(
-        description=__doc__,
-        usage="run.sh SCRIPT --seeds N [N ...] --out DIR [options] -- [the script's flags]",
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
-    )
-    parser.add_argument("script", metavar="SCRIPT", help="a path, or the name of one of cleanmeta's scripts")
-    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="N", help="default: 1 2 3")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="gets a folder for each run, and report/")
-    parser.add_argument("--sweep", action="append", default=[], metavar="FLAG=A,B", help="repeat it for a grid")
-    parser.add_argument("--dry-run", action="store_true", help="print the commands and do nothing")
-    parser.add_argument("--capture-video", action="store_true", help="render each finished run")
-    parser.add_argument("--launcher", choices=["local", "slurm"], default="local")
-    parser.add_argument("--max-parallel", type=positive, metavar="N", help="runs at once; default: as many as fit")
-    parser.add_argument("--runs-per-gpu", type=positive, default=1, metavar="N", help="on this machine; default: 1")
-    slurm = parser.add_argument_group("for each Slurm job")
-    slurm.add_argument("--partition")
-    slurm.add_argument("--account")
-    slurm.add_argument("--time", type=minutes, default=120, help="minutes or HH:MM:SS, then it is requeued; default: 120")
-    slurm.add_argument("--cpus", type=positive, default=2, help="default: 2")
-    slurm.add_argument("--gpus", type=int, default=0, help="default: 0")
-    slurm.add_argument("--mem", help="for example 4G; default: the cluster's")
-    split = argv.index("--") if "--" in argv else len(argv)
-    args, unknown = parser.parse_known_args(argv[:split])
-    if unknown:
-        parser.error(f"unknown option {unknown[0]}; the script's own flags go after --")
-    return args, argv[split + 1 :]
-
-
-def capture_videos(jobs: list[Job]) -> bool:
-    """Returns whether all went well."""
-    codes = []
-    for job in jobs:
-        grid = job.folder / "videos" / "grid.gif"
-        if not grid.exists() or grid.stat().st_mtime < (job.folder / "result.json").stat().st_mtime:
-            tool = [sys.executable, str(Path(__file__).with_name("video.py"))]
-            codes.append(subprocess.run([*tool, str(job.folder), "--script", str(job.script)]).returncode)
-    return not any(codes)
+def capture_video(job: Job) -> bool:
+    """Returns whether it went well."""
+    grid = job.folder / "videos" / "grid.gif"
+    if grid.exists() and grid.stat().st_mtime >= job.result.stat().st_mtime:
+        return True
+    tool, code = [sys.executable, str(Path(__file__).with_name("video.py")), str(job.folder)], code_so_far(job)
+    if code and code.hashes[-1] == script_hash(job.script):
+        tool += ["--script", str(job.script)]
+    return subprocess.run(tool).returncode == 0
 
 
 @command
 def main() -> int:
-    args, flags = parse(sys.argv[1:])
-    out = args.out.expanduser().absolute()
-    jobs = plan_jobs(find_script(args.script), args.seeds, args.sweep, flags, out)
-    pending = [job for job in jobs if job.status() != "finished"]
-    if args.dry_run:
+    argv = sys.argv[1:]
+    split = argv.index("--") if "--" in argv else len(argv)
+    options = parse_flags(Options, argv[:split], HINTS, otherwise="the script's own flags go after --")
+    out = Path(os.path.expanduser(options.out)).absolute()
+    minutes(options.time)  # a dry run refuses a bad one too
+    jobs = plan_jobs(find_script(options.script), parse_seeds(options.seeds), options.sweep, argv[split + 1 :], out)
+    finished = [job.name for job in jobs if job.status() == "finished"]
+    for warning in code_warnings(jobs):
+        print(f"warning: {warning}", file=sys.stderr)
+    if options.dry_run:
         for job in jobs:
-            print(("" if job in pending else "# finished: ") + shlex.join(job.command))
+            print(("# finished: " if job.name in finished else "") + shlex.join(job.command))
         return 0
-    if args.capture_video:
-        choose_backend()  # fails now, not after hours of training
-    if len(pending) < len(jobs):
-        print(f"Skipping finished runs: {', '.join(job.name for job in jobs if job not in pending)}", flush=True)
 
-    stop_signal = 0
-    if pending and args.launcher == "local":
-        stop_signal = run_locally(pending, Progress(pending), args.max_parallel, args.runs_per_gpu)
-    elif pending:
-        options = {name: getattr(args, name) for name in ("partition", "account", "time", "mem")}
-        options |= {"cpus_per_task": args.cpus, "gpus_per_node": args.gpus, "array_parallelism": args.max_parallel}
-        stop_signal = run_on_slurm(pending, Progress(pending), out, options)
+    check_report_folder(out / "report")  # these two fail now, not after hours of training
+    if options.capture_video:
+        choose_backend()
+    if finished:
+        print(f"Skipping finished runs: {', '.join(finished)}", flush=True)
+    pending = [job for job in jobs if job.name not in finished]
+    stop_signal = run_jobs(pending, options, out) if pending else 0
 
     failed = [job for job in jobs if job.status() == "failed"]
     for job in failed:
@@ -112,8 +124,8 @@ def main() -> int:
         return 128 + stop_signal
     print()
     incomplete = report([out], out / "report")
-    videos_failed = args.capture_video and not capture_videos([job for job in jobs if job not in failed])
-    return int(bool(failed or incomplete or videos_failed))
+    filmed = [capture_video(job) for job in jobs if options.capture_video and job.status() == "finished"]
+    return int(bool(failed or incomplete or not all(filmed)))
 
 
 if __name__ == "__main__":

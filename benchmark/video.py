@@ -21,7 +21,7 @@ from PIL import Image, ImageDraw, ImageFont
 
 from .common.errors import UserError, command
 from .common.runs import is_meta_rl, read_config
-from .common.scripts import load_agent
+from .evaluating.loading import load_agent
 from .evaluating.rendering import choose_backend
 
 STEPS_PER_SECOND, STEPS_AFTER_SUCCESS = 80, 15

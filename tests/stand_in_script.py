@@ -14,12 +14,14 @@ parser.add_argument("--run-dir", type=Path)
 parser.add_argument("--gamma", default="0.99")
 parser.add_argument("--fail-seed", type=int)
 parser.add_argument("--wait-for", type=Path)
+parser.add_argument("--num-workers", type=int)
 args, _ = parser.parse_known_args()
 
 
 def note(event):
     cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     entry = {"event": event, "time": time.time(), "cores": cores, "gpu": os.environ.get("CUDA_VISIBLE_DEVICES")}
+    entry["workers"] = args.num_workers
     with (args.run_dir / "history").open("a") as file:
         print(json.dumps(entry), file=file)
 

@@ -23,6 +23,7 @@ JobAcctGatherType=jobacct_gather/none
 MpiDefault=none
 MailProg=/bin/true
 KillWait=10
+JobRequeue=0
 ReturnToService=2
 SelectType=select/cons_tres
 SelectTypeParameters=CR_CPU
@@ -111,6 +112,9 @@ def test_an_array_reports_its_failed_and_its_finished_runs(tmp_path):
     printed = process.communicate(timeout=200)[0]
     assert process.returncode == 1 and "gamma=7/seed1 failed" in printed and "--gamma must be" in printed
     assert (tmp_path / "out/gamma=0.9/seed1/result.json").exists()
+    (submission,) = (tmp_path / "out/slurm").glob("*_submission.sh")
+    (srun,) = (line for line in submission.read_text().splitlines() if line.startswith("srun "))
+    assert "--cpus-per-task=1" in srun.split()
 
 
 def test_a_new_launcher_follows_running_jobs_and_ctrl_c_saves_them(tmp_path):

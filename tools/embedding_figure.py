@@ -6,8 +6,8 @@ import numpy as np
 from matplotlib import rc_context
 from matplotlib.figure import Figure
 
-from benchmark.common.runs import Run
 from benchmark.reporting.figures import STYLE
+from benchmark.reporting.runs import Run
 
 
 def save_embedding_figure(run: Run, path: Path) -> None:

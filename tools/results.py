@@ -1,4 +1,11 @@
-"""Rebuilds the tables and figures of the README and the docs from benchmark/results/: `make results`.
+"""Rebuilds the tables and figures of the README and the docs from benchmark.common.runs import SPLITS
+from benchmark.common.tables import Cell, Estimate, Table
+from benchmark.reporting.figures import save_figures
+from benchmark.reporting.groups import Group, group_runs
+from benchmark.reporting.intervals import estimate, interquartile_mean
+from benchmark.reporting.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
+from benchmark.reporting.runs import Run, find_runs
+from benchmark.reporting.summaries import scores, task_table
 
 A table lives between `<!-- begin NAME -->` and `<!-- end NAME -->`.
 """

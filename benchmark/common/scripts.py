@@ -1,47 +1,68 @@
-"""Finds training scripts, and loads a run's agent through the script that trained it."""
+"""Finds training scripts, and tells which code trained a run. Nothing here executes one."""
 
-import importlib.util
-import sys
-from pathlib import Path
-from typing import Any
+import os
+from pathlib import Path, PureWindowsPath
+from typing import Any, NamedTuple
 
 import cleanmeta
 
 from .errors import UserError
+from .files import DamagedFile, read_launch_record, script_hash
 
 BUNDLED = Path(cleanmeta.__file__).parent
+# The scripts that wrote format 1, which has no hash of its own.
+FORMAT_1_HASHES = {
+    "mtsac_mt.py": "c977476510340f1ec94d645bdfd762bd6fdb790f4ed7a0af7376ac34e269f0f2",
+    "te_ppo_mt50.py": "b3b438f3d60606611af8b5c87af2dc33c9d455f80325f168fa14ae5b5a35e4df",
+    "rl2_transformer_ml.py": "39d62fdbcc59e109f681f3921aceca83d1e838a707ea399c18f46f4d23228163",
+}
+
+
+class Code(NamedTuple):
+    hashes: tuple[str | None, ...]  # of each version that trained a run, in order; None where nothing tells
+    recorded: bool  # while it trained; otherwise inferred from the script as it is now
+
+    def __str__(self) -> str:
+        return "+".join(sha256[:8] if sha256 else "unrecorded" for sha256 in self.hashes)
+
+
+def bundled_scripts() -> list[Path]:
+    return sorted(BUNDLED.glob("[!_]*.py"))
 
 
 def find_script(name: str) -> Path:
     """A path, or one of cleanmeta's own scripts as `mtsac_mt` or `cleanmeta/mtsac_mt.py`, from any folder."""
-    path = Path(name).expanduser()
+    path = Path(os.path.expanduser(name))
     if path.is_file():
         return path.absolute()
     if str(path.parent) in (".", "cleanmeta") and (bundled := BUNDLED / f"{path.stem}.py").is_file():
         return bundled
-    choices = ", ".join(sorted(script.stem for script in BUNDLED.glob("[!_]*.py")))
+    choices = ", ".join(script.stem for script in bundled_scripts())
     raise UserError(f"there is no script {name}; give a Python file's path, or one of: {choices}")
 
 
-def script_of(folder: Path, config: dict[str, Any]) -> Path:
-    recorded = Path(config["run"].get("script") or f"{config.get('exp_name')}.py")  # relative to the run folder
-    for path in (folder / recorded, BUNDLED / recorded.name):
-        if path.is_file():
-            return path.resolve()
-    raise UserError(f"cannot find {recorded.name}, which trained {folder}; give its path with --script")
+def recorded_script(config: dict[str, Any]) -> Path:
+    """Relative to the run folder, on whichever system it was written."""
+    return Path(PureWindowsPath(config["run"].get("script") or f"{config.get('exp_name')}.py").as_posix())
 
 
-def load_agent(folder: Path, config: dict[str, Any], script_name: str | None) -> Any:
-    if not (folder / "policy.pt").is_file():
-        raise UserError(f"{folder} has no policy.pt yet; let the run reach its first checkpoint")
-    script = find_script(script_name) if script_name else script_of(folder, config)
-    print(f"Loading {folder} with {script}", file=sys.stderr)
-    spec = importlib.util.spec_from_file_location(f"trained_with_{script.stem}", script)
-    if spec is None or spec.loader is None:
-        raise UserError(f"{script} is not a Python file")
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    try:
-        spec.loader.exec_module(module)
-        return module.load_agent(folder)
-    except Exception as error:
-        raise UserError(f"{script.name} cannot load {folder}: {error}\nIf another script trained it, use --script.") from None
+def inferred_hash(folder: Path, config: dict[str, Any]) -> str | None:
+    path = folder / recorded_script(config)
+    if os.path.isfile(path) and path.resolve().parent != BUNDLED.resolve():
+        try:
+            return script_hash(path)
+        except (DamagedFile, OSError):
+            return None
+    is_ours = os.path.isfile(path) or recorded_script(config).parent.name == BUNDLED.name  # even if the run has moved
+    return FORMAT_1_HASHES.get(path.name) if is_ours else None
+
+
+def code_of(folder: Path, config: dict[str, Any]) -> Code:
+    about = config["run"]
+    if about["format"] > 1:
+        hashes = [version.get("sha256") for version in about.get("code", [])] or [about.get("script_sha256")]
+    else:
+        hashes = read_launch_record(folder).get("code", [])
+    if not hashes:
+        return Code((inferred_hash(folder, config),), recorded=False)
+    return Code(tuple(dict.fromkeys(hashes)), recorded=True)

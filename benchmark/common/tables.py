@@ -4,8 +4,14 @@ import csv
 import io
 import re
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from ..reporting.intervals import Estimate
+
+class Estimate(NamedTuple):
+    value: float
+    low: float | None = None  # of the 95% interval, which one seed does not have
+    high: float | None = None
+
 
 Cell = str | int | float | Estimate | None  # an Estimate is a success rate, shown in percent
 LATEX_SPECIALS = {character: "\\" + character for character in "&%$#_{}"} | {
@@ -21,13 +27,19 @@ LATEX_SPECIALS = {character: "\\" + character for character in "&%$#_{}"} | {
 }
 
 
+def readable(text: str) -> str:
+    """One line that can be printed and drawn. A name typed under LC_ALL=C holds its bytes as surrogates."""
+    text = re.sub(r"[\x00-\x1f\x7f\ud800-\udc7f\udd00-\udfff]", " ", text)
+    return text.encode(errors="surrogateescape").decode(errors="replace")
+
+
 def cell_text(cell: Cell) -> str:
     if isinstance(cell, Estimate):
         interval = "" if cell.low is None or cell.high is None else f" [{100 * cell.low:.1f}, {100 * cell.high:.1f}]"
         return f"{100 * cell.value:.1f}{interval}"
     if isinstance(cell, int | float):
         return f"{cell:,}" if isinstance(cell, int) else f"{cell:,.1f}"
-    return re.sub(r"[\x00-\x1f\x7f]", " ", cell or "")
+    return readable(cell or "")
 
 
 def markdown_text(text: str) -> str:

@@ -2,7 +2,9 @@
 
 import getpass
 import json
+import math
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -12,11 +14,14 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import UserError
+from ..common.errors import UserError, shortened
+from ..common.files import read_object
 from .jobs import Job
-from .progress import Progress, catch_signals
+from .progress import Progress
+from .signals import catch_signals, existing_signals
 
-STOP_CODES = {code for number in (signal.SIGTERM, signal.SIGUSR2) for code in (-number, 128 + number)}
+LONGEST_MINUTES = 365 * 24 * 60
+STOP_CODES = {code for number in existing_signals("SIGTERM", "SIGUSR2") for code in (-number, 128 + number)}
 
 
 class Trainer:
@@ -43,6 +48,19 @@ class Trainer:
         return DelayedSubmission(Trainer(self.job))
 
 
+def minutes(text: str) -> int:
+    """Minutes, or Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
+    total = 0
+    if re.fullmatch(r"\d{1,9}", text):
+        total = int(text)
+    elif clock := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}):(\d{1,9}):(\d{1,9})", text):
+        days, hours, whole_minutes, seconds = map(int, clock.groups("0"))
+        total = (days * 24 + hours) * 60 + whole_minutes + math.ceil(seconds / 60)
+    if not 1 <= total <= LONGEST_MINUTES:
+        raise UserError(f"--time must be minutes or [DAYS-]HH:MM:SS, from a minute to a year, not {shortened(text)!r}")
+    return total
+
+
 def queued_states() -> dict[str, str]:
     """By job id. Without accounting submitit never sees a killed job end, so the queue is the judge."""
     command = ["squeue", "--noheader", "--array", "--user", getpass.getuser(), "--format", "%i %T"]
@@ -63,6 +81,8 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, Any]) -> dict[str, 
         job_name=jobs[0].script.stem,
         signal_delay_s=min(90, options["time"] * 60 // 6),
         setup=[f'export PYTHONPATH={shlex.quote(str(package_root))}"${{PYTHONPATH:+:$PYTHONPATH}}"'],
+        additional_parameters={"requeue": True},  # some clusters' default is never to
+        srun_args=[f"--cpus-per-task={options['cpus_per_task']}"],  # some versions of srun do not inherit it from sbatch
         **{name: value for name, value in options.items() if value},
     )
     for job in jobs:
@@ -83,8 +103,8 @@ def run_on_slurm(jobs: list[Job], progress: Progress, out: Path, options: dict[s
     except ImportError:
         raise UserError("--launcher slurm needs submitit: pip install submitit") from None
     id_file, queue = out / "slurm" / "jobs.json", queued_states()
-    ids = json.loads(id_file.read_bytes()) if id_file.exists() else {}
-    with catch_signals([signal.SIGINT, signal.SIGTERM]) as stop:
+    ids = read_object(id_file) if id_file.exists() else {}
+    with catch_signals("SIGINT", "SIGTERM") as stop:
         if unsubmitted := [job for job in jobs if ids.get(job.name) not in queue]:
             ids |= submit(unsubmitted, id_file.parent, options)
             id_file.write_text(json.dumps(ids, indent=2) + "\n")
@@ -99,10 +119,11 @@ def run_on_slurm(jobs: list[Job], progress: Progress, out: Path, options: dict[s
                 cancelled = (
                     subprocess.run(["scancel", *(ids[name] for name in states)], start_new_session=True).returncode == 0
                 )
-            progress.show(states)
+            for job in jobs:
+                progress.show(job, states.get(job.name) or job.status())
             time.sleep(1 if stop else 5)
     for job in jobs:
         if job.status() in ("waiting", "running") or (job.status() == "stopped" and not stop):  # killed, or cancelled
             job.record("stopped" if stop else "failed")
-    progress.show()
+        progress.show(job, job.status())
     return stop[0] if stop else 0

@@ -13,7 +13,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ..common.runs import SPLITS, Group, by_split
+from ..common.runs import SPLITS
+from ..common.tables import readable
+from .groups import Group, by_split
 from .published import PUBLISHED
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
@@ -76,7 +78,7 @@ def per_task_figure(groups: list[Group]) -> Figure:
     for index, task in enumerate(tasks):
         axes = figure.add_subplot(rows, columns, index + 1)
         draw(axes, groups, "env_steps", task)
-        axes.set_title(task, size=8)
+        axes.set_title(readable(task), size=8)
         axes.set(ylabel="Success (%)" if index % columns == 0 else "", xlabel="Steps" if index + columns >= len(tasks) else "")
         axes.locator_params(nbins=3)
         legend |= {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}

@@ -1,16 +1,11 @@
 """Aggregate scores with stratified bootstrap intervals, after Agarwal et al. (2021), arXiv 2108.13264."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
 from scipy.stats import bootstrap, trim_mean
 
-
-class Estimate(NamedTuple):
-    value: float
-    low: float | None = None  # of the 95% interval, which one seed does not have
-    high: float | None = None
+from ..common.tables import Estimate
 
 
 def interquartile_mean(scores: np.ndarray, axis: int) -> np.ndarray:
