@@ -1,10 +1,10 @@
-"""Copies the common blocks of mtsac_mt.py into the other scripts that carry them: `make sync`."""
+"""Copies the common blocks of template.py into the other scripts that carry them: `make sync`."""
 
 import re
 import sys
 from pathlib import Path
 
-ORIGINAL = "mtsac_mt.py"
+ORIGINAL = "template.py"
 BLOCK = re.compile(r"# --- begin common block: ([^\n]+) ---\n.*?# --- end common block: \1 ---", re.DOTALL)
 
 
