@@ -1,7 +1,9 @@
 """Scores a saved policy, on its own goals or on fresh ones, beside reference agents if asked.
 
 python benchmark/evaluate.py benchmark/results/mtsac_mt/mt10/seed1 --goal-seed 1000
+
 python benchmark/evaluate.py META_RL_RUN --split test --protocol official
+
 python benchmark/evaluate.py --benchmark mt10 --reference expert random
 """
 
@@ -10,119 +12,126 @@ if not __package__:
 
     run_as_module(__file__)
 
-import argparse
-import json
-from contextlib import closing
+import sys
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, Literal
 
 import torch
-from tqdm import tqdm
+from tyro.conf import Positional, arg
 
-from cleanmeta import mtsac_mt as common
-from cleanmeta import rl2_transformer_ml as meta_rl
+from cleanmeta.template import GOALS_PER_TASK, OFFICIAL_EPISODES, OFFICIAL_SCORED
 
 from .common.errors import UserError, command
-from .common.runs import is_meta_rl, read_config
-from .common.tables import Cell, Estimate, Table
-from .evaluating.loading import load_agent
+from .common.flags import HIGHEST_SEED, parse_flags, whole
+from .common.outputs import check_json_output, write_json
+from .common.runs import SPLITS, conditions, is_meta_rl, preset_summary, read_config, restricted, unseen_tasks
+from .evaluating.environments import Simulator, TaskSet, benchmark_config, check_environment
+from .evaluating.loading import load_agent, script_of
 from .evaluating.reference_agents import REFERENCES
-from .evaluating.task_sets import TaskSet, benchmark_config, task_set
+from .evaluating.scoring import Scores, Trial, are_scores, print_scores, score
 
-OFFICIAL_TRIAL, OFFICIAL_GOALS = (13, 3), 40  # 10 episodes to adapt, then 3 that are scored
-
-
-def parse() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    subject = parser.add_mutually_exclusive_group(required=True)
-    subject.add_argument("run", nargs="?", type=Path, metavar="RUN", help="a run folder")
-    subject.add_argument("--benchmark", help="score only reference agents, on mt10, mt25, mt50, ml10, ml45 or one task")
-    parser.add_argument("--reference", nargs="+", choices=REFERENCES, default=[], help="agents to score as well")
-    parser.add_argument("--goal-seed", type=int, help="default: the run's own; any other gives goals that it never saw")
-    parser.add_argument("--goals", type=int, help="goals per task, up to 50; default: 50, or 40 for --protocol official")
-    parser.add_argument("--episode-length", type=int, default=500, help="up to the default of 500")
-    parser.add_argument("--split", choices=["train", "test"], help="meta-RL only; default: both")
-    parser.add_argument(
-        "--protocol",
-        choices=["trial", "official"],
-        help="meta-RL only: the last of the run's k episodes (default), or 3 episodes after 10 to adapt",
-    )
-    parser.add_argument("--script", help="the script that trained the run, if it has moved")
-    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores to this file")
-    args = parser.parse_args()
-    if args.goals is None:
-        args.goals = OFFICIAL_GOALS if args.protocol == "official" else common.GOALS_PER_TASK
-    if not (1 <= args.goals <= 50 and 1 <= args.episode_length <= 500):
-        parser.error("--goals must be from 1 to 50, and --episode-length from 1 to 500")
-    if args.json and args.json.name in ("config.json", "result.json"):
-        parser.error(f"{args.json.name} is a run's own file; give --json another name")
-    if args.json and not args.json.parent.is_dir():
-        parser.error(f"--json: there is no folder {args.json.parent}")
-    return args
+OFFICIAL_GOALS = 40
+# Flags of the scripts, of CleanRL and of AMAGO.
+HINTS = dict.fromkeys(("ckpt", "run-dir", "model-path"), "give the run's folder, without a flag")
+HINTS |= dict.fromkeys(("env-id", "env-name", "tasks"), "a run has its own tasks; for reference agents, use --benchmark")
+HINTS |= dict.fromkeys(("cuda", "device", "num-envs"), "leave it out: scoring uses every core, and no GPU")
+HINTS |= {"seed": "use --goal-seed", "eval-episodes": "use --goals", "capture-video": "use benchmark/video.py"}
 
 
-def score(agent: Any, tasks: TaskSet, args: argparse.Namespace, label: str, trial: tuple[int, int] | None) -> dict[str, Any]:
-    """`trial` is a meta-RL agent's episodes, and how many of them count."""
-    steps = -(-len(tasks.names) * args.goals // common.EVAL_ROWS) * args.episode_length * (trial[0] if trial else 1)
-    envs: Any = common.VectorEnv(tasks.tasks, tasks.goals, common.EVAL_ROWS, min(common.usable_cores() - 1, 15))
-    with closing(envs), tqdm(desc=label, total=steps, leave=False, disable=None) as bar:
-        try:
-            if not trial:
-                return common.evaluate(agent, envs, tasks.names, args.goals, args.episode_length, bar.update)
-            places = {name: place for place, name in enumerate(tasks.names)}
-            return meta_rl.evaluate(agent, envs, places, args.goals, args.episode_length, *trial, bar.update)
-        except common.Fault as error:
-            raise UserError(error) from None
+@dataclass
+class Options:
+    __doc__ = __doc__
+
+    run: Annotated[Positional[Path | None], arg(metavar="RUN")] = None
+    """a run folder"""
+    benchmark: str | None = None
+    """in place of RUN: score only reference agents, on a benchmark or one task"""
+    reference: tuple[Literal["expert", "random"], ...] = ()
+    """agents to score as well"""
+    goal_seed: Annotated[int | None, whole(0, HIGHEST_SEED)] = None
+    """by default the run's own; any other gives goals that it never saw"""
+    goals: Annotated[int | None, whole(1, GOALS_PER_TASK)] = None
+    """goals per task; by default 50, or 40 under the official protocol"""
+    episode_length: Annotated[int, whole(1, 500)] = 500
+    """steps in an episode"""
+    split: Literal["train", "test"] | None = None
+    """meta-RL: by default both"""
+    protocol: Literal["trial", "official"] | None = None
+    """meta-RL: the last of the run's k episodes, or Meta-World's 3 without rewards after 10 to adapt; by default the run's"""
+    finetune: bool = False
+    """meta-RL, official protocol: also score the agent that takes gradient steps while it adapts"""
+    wipe_memory: bool = False
+    """meta-RL: as a control, clear the agent's memory before the scored episodes"""
+    script: str | None = None
+    """execute this script, and use its agent and environment; by default cleanmeta's own"""
+    json: Path | None = None
+    """also write the scores to this file"""
 
 
-def print_scores(scores: dict[str, dict[str, Any]]) -> None:
-    tasks = dict.fromkeys(task for entry in scores.values() for task in entry["by_task"])
-    by_task: list[list[Cell]] = [
-        [task, *(Estimate(entry["by_task"][task]) if task in entry["by_task"] else None for entry in scores.values())]
-        for task in tasks
-    ]
-    print(Table(["Task", *(f"{label} (%)" for label in scores)], by_task).terminal())
-    if trials := {label: entry["by_episode"] for label, entry in scores.items() if "by_episode" in entry}:
-        by_episode: list[list[Cell]] = [
-            [i, *map(Estimate, row)] for i, row in enumerate(zip(*trials.values(), strict=True), 1)
-        ]
-        print(Table(["Episode", *(f"{label} (%)" for label in trials)], by_episode).terminal())
-    overall: list[list[Cell]] = [
-        [label, Estimate(entry["success"]), entry["return"], str(entry["goal_seed"]), entry["protocol"]]
-        for label, entry in scores.items()
-    ]
-    print(Table(["Agent", "Success (%)", "Return", "Goal seed", "Protocol"], overall).terminal(), end="")
+def choose_trial(options: Options, config: dict[str, Any]) -> Trial | None:
+    if not is_meta_rl(config):
+        if options.protocol or options.split or options.finetune or options.wipe_memory:
+            raise UserError(
+                "--protocol, --split, --finetune and --wipe-memory are for meta-RL, not multi-task; leave them out"
+            )
+        return None
+    if (options.protocol or config.get("protocol")) == "official":
+        return Trial(OFFICIAL_EPISODES, OFFICIAL_SCORED, official=True, wipe_memory=options.wipe_memory)
+    if options.finetune:
+        raise UserError("--finetune takes its gradient steps between adapting and scoring; add --protocol official")
+    return Trial(config.get("k", 3), 1, official=False, wipe_memory=options.wipe_memory)
+
+
+def describe(config: dict[str, Any], tasks: TaskSet, trained: bool) -> list[str]:
+    """What a reader of the score must know: how the policy was trained, and where it was scored."""
+    named = [name for name in conditions(config) if trained or name.endswith("rewards")]
+    if trained and "preset" in config:
+        named.append(f"preset {preset_summary(config)}")
+    return named + ([f"scored in {tasks.description}"] if tasks.description else [])
+
+
+def score_split(split: str, policies: dict[str, Any], simulator: Simulator, trial: Trial | None, options: Options) -> Scores:
+    config, scores = simulator.config, Scores()
+    goals = options.goals or (OFFICIAL_GOALS if trial and trial.official else GOALS_PER_TASK)
+    references = options.reference or (() if policies else REFERENCES)
+    for name in dict.fromkeys([*policies, *references]):
+        label, trained = f"{name} {split}" if trial else name, name in policies
+        tasks = simulator.task_set(split, show_goal=simulator.shows_goal or not trained)
+        check_environment(config, tasks, script_was_named=options.script is not None)
+        agent = policies[name] if trained else REFERENCES[name](tasks.names)
+        scores[label] = score(label, agent, simulator, tasks, goals, options.episode_length, trial if trained else None)
+        scores[label] |= {"goal_seed": simulator.goal_seed, "conditions": describe(config, tasks, trained)}
+        if split == "test" and unseen_tasks(config):
+            scores[f"{label}, unseen tasks only"] = restricted(scores[label], unseen_tasks(config))
+    return scores
 
 
 @command
 def main() -> None:
-    args = parse()
+    options = parse_flags(Options, sys.argv[1:], HINTS)
+    if (options.run is None) == (options.benchmark is None):
+        raise UserError("give either a run folder, or --benchmark to score the reference agents alone")
+    if not options.run and (options.script or options.finetune or options.wipe_memory):
+        raise UserError("--script, --finetune and --wipe-memory need a run folder; give one in place of --benchmark")
+    if options.json:
+        check_json_output(options.json, are_scores)
+    config = read_config(options.run) if options.run else benchmark_config(str(options.benchmark))
+    trial = choose_trial(options, config)
+
     torch.set_num_threads(1)
-    config = read_config(args.run) if args.run else benchmark_config(args.benchmark)
-    meta, goal_seed = is_meta_rl(config), config["goal_seed"] if args.goal_seed is None else args.goal_seed
-    if not meta and (args.protocol or args.split):
-        raise UserError(f"--protocol and --split are for meta-RL, and {config['benchmark']} is multi-task; leave them out")
-    policy = load_agent(args.run, config, args.script) if args.run else None
-    trial = (OFFICIAL_TRIAL if args.protocol == "official" else (config.get("k", 3), 1)) if meta else None
-    show_goal, scores = config.get("show_goal", not meta), {}
-
-    for split in [args.split] if args.split else ["train", "test"] if meta else ["train"]:
-        suffix = f" {split}" if meta else ""
-        if policy:
-            label = "policy" + suffix
-            scores[label] = score(policy, task_set(config, split, goal_seed, show_goal), args, label, trial)
-            if trial:
-                scores[label]["protocol"] = meta_rl.protocol_name(
-                    args.goals, args.episode_length, trial[0], trial[1], show_goal
-                )
-        for name in args.reference or ([] if policy else REFERENCES):
-            tasks = task_set(config, split, goal_seed, show_goal=True)
-            scores[name + suffix] = score(REFERENCES[name](tasks.names), tasks, args, name + suffix, None)
-
-    scores = {label: entry | {"goal_seed": goal_seed} for label, entry in scores.items()}
+    script, policies = None, {}
+    if options.run:
+        script = script_of(options.run, config, options.script)
+        policies["policy"] = load_agent(script, options.run, config)
+        if options.finetune:
+            policies["finetuned"] = load_agent(script, options.run, config, finetune=True)
+    simulator, scores = Simulator.of(script, options.run, config, options.goal_seed), Scores()
+    for split in [options.split] if options.split else SPLITS if trial else ["train"]:
+        scores |= score_split(split, policies, simulator, trial, options)
     print_scores(scores)
-    if args.json:
-        args.json.write_text(json.dumps(scores, indent=2) + "\n")
+    if options.json:
+        write_json(options.json, scores)
 
 
 if __name__ == "__main__":

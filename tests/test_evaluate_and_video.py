@@ -1,17 +1,24 @@
 """benchmark/evaluate.py and benchmark/video.py."""
 
 import json
+import re
 import shutil
 import sys
 
+import mujoco
 import numpy as np
 import pytest
-from conftest import SCRIPT, TINY, tool
+from conftest import SCRIPT, TINY, tool, train_meta_rl
 from PIL import Image
 
 from benchmark import evaluate
 from benchmark.common.errors import UserError
+from benchmark.evaluating import clips, filming
+from benchmark.evaluating.camera import Stage
 from benchmark.evaluating.rendering import choose_backend
+from benchmark.evaluating.video_options import Options as VideoOptions
+from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import template
 
 
 @pytest.fixture
@@ -57,13 +64,158 @@ def test_a_meta_rl_run_is_scored_on_both_splits_and_by_the_official_protocol(sco
     assert scores.keys() == {"policy train", "policy test", "random train", "random test"}
     assert all(scores[f"policy {split}"].items() >= logged[split].items() for split in ("train", "test"))
     assert scores["policy test"]["protocol"] == logged["protocol"]
+    name = "meta-rl/40-goals/2-steps/last-3-of-13-episodes/scored-without-rewards"
     (official,) = score(finished_meta_rl, "--protocol", "official", "--split", "test", "--episode-length", 2).values()
-    assert (official["protocol"], len(official["by_episode"])) == ("meta-rl/40-goals/2-steps/last-3-of-13-episodes", 13)
+    assert (official["protocol"], len(official["by_episode"])) == (name, 13)
 
 
 def test_meta_rl_options_are_refused_for_a_multi_task_run(score, finished, capsys):
     assert score(finished, "--protocol", "official") == 2
     assert "are for meta-RL" in capsys.readouterr().err
+
+
+class Recorder:
+    """A meta-RL agent that notes its calls, by their first letters."""
+
+    def __init__(self):
+        self.calls = ""
+
+    def init(self):
+        self.calls += "i"
+
+    def adapt_action(self, obs):
+        return np.zeros((len(obs), 4)), {}
+
+    def step(self, timestep):
+        self.calls += "s"
+
+    def adapt(self):
+        self.calls += "a"
+
+    def reset(self, mask):
+        pass
+
+    def eval_action(self, obs):
+        self.calls += "e"
+        return np.zeros((len(obs), 4))
+
+
+def test_finetuning_gets_a_column_and_wiped_memory_is_named(score, finished_meta_rl, monkeypatch):
+    agents = {False: Recorder(), True: Recorder()}
+    monkeypatch.setattr(rl2, "load_agent", lambda run_dir, finetune=False: agents[finetune])
+    flags = finished_meta_rl, "--protocol", "official", "--split", "test", "--goals", 1, "--episode-length", 1
+    assert score(*flags, "--finetune=True").keys() == {"policy test", "finetuned test"}
+    assert [agent.calls for agent in agents.values()] == ["i" + 10 * "s" + "a" + 3 * "e"] * 2
+
+    agents[False].calls = ""
+    assert score(*flags, "--wipe-memory")["policy test"]["protocol"].endswith("/scored-without-rewards/memory-wiped")
+    assert agents[False].calls == "i" + 10 * "s" + "ia" + 3 * "e"
+
+
+def test_finetuning_is_refused_where_it_cannot_work(score, finished_meta_rl, monkeypatch, capsys):
+    assert score(finished_meta_rl, "--finetune") == 2 and "add --protocol official" in capsys.readouterr().err
+    monkeypatch.setattr(rl2, "load_agent", lambda run_dir: Recorder())
+    assert score(finished_meta_rl, "--finetune", "--protocol", "official") == 2
+    assert "cannot fine-tune" in capsys.readouterr().err
+
+
+def test_test_tasks_that_are_not_training_tasks_are_scored_apart(score):
+    scores = score("--benchmark", "ML25", "--split", "test", "--reference", "random", "--goals", 1, "--episode-length", 2)
+    returns, unseen = scores["random test"]["return_by_task"], scores["random test, unseen tasks only"]
+    del returns["basketball-v3"]
+    assert (unseen["return_by_task"], unseen["return"]) == (returns, pytest.approx(np.mean([*returns.values()]), abs=0.01))
+
+
+def test_a_run_is_scored_with_its_own_rewards_and_protocol_and_they_are_named(score, tmp_path):
+    flags = "--reward-function-version", "v1", "--train-goals", 5, "--protocol", "official", "--eval-episode-length", 3
+    logged = train_meta_rl(tmp_path / "run", *flags, "--total-timesteps", 96)
+    scores = score(tmp_path / "run", "--split", "test", "--goals", 2, "--episode-length", 3, "--reference", "random,random")
+    assert (scores["policy test"]["return"], scores["policy test"]["protocol"]) == (logged["return"], logged["protocol"])
+    assert scores["policy test"]["conditions"][:2] == ["v1 rewards", "5 training goals"]
+    assert scores["policy test"]["conditions"][2].startswith("preset fast, departing in ")
+    assert scores["random test"]["conditions"] == ["v1 rewards"]
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--benchmark button-press-v2-goal-observable", "did you mean 'button-press-v3'"),
+        ("--benchmark Meta-World/MT10", "did you mean 'mt10'"),
+        ("--benchmark ML10-train", "did you mean 'ml10'"),
+        ("--env-id push-v3", "use --benchmark"),
+        ("run --ckpt 3", "give the run's folder"),
+        ("run --goal 3", "did you mean --goals"),
+        ("run --goals 1e9", "from 1 to 50"),
+        ("run --goal-seed -1", "from 0 to 4294967294"),
+        ("run --benchmark mt10", "either a run folder"),
+        ("", "either a run folder"),
+        ("--benchmark ml10 --wipe-memory", "need a run folder"),
+    ],
+)
+def test_bad_flags(score, capsys, line, message):
+    assert score(*line.split()) == 2
+    assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["evals.jsonl", "policy.pt", "script.py", "launch.json", "notes.json", "link", "replay"])
+def test_json_replaces_no_file_but_earlier_scores(finished, tmp_path, monkeypatch, name):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "notes.json").write_text('{"policy": "mine"}')
+    (run / "link").symlink_to(run / "output.log")
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    monkeypatch.setattr(sys, "argv", ["evaluate.py", str(run), "--json", str(run / name)])
+    with pytest.raises(SystemExit, match="2"):
+        evaluate.main()
+    assert {path: path.read_bytes() for path in run.rglob("*") if path.is_file()} == before
+
+
+@pytest.mark.parametrize("suffix", ["gif", "mp4"])
+def test_a_video_replaces_no_file_but_an_earlier_video(tmp_path, suffix):
+    path, frames = tmp_path / f"grid.{suffix}", [Image.new("RGB", (32, 32), colour) for colour in ("red", "blue")]
+    clips.save(frames, path, 10)
+    clips.check_replaceable(path, in_own_folder=False)
+    path.write_bytes(path.read_bytes().replace(b"cleanmeta", b"some user"))
+    clips.check_replaceable(path, in_own_folder=True)
+    with pytest.raises(UserError, match="would be replaced"):
+        clips.check_replaceable(path, in_own_folder=False)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tasks": ("mw-push",)}, "did you mean 'push-v3'"),
+        ({"tasks": ("sweep-v3",)}, "choose from reach-v3, push-v3"),
+        ({"size": 2048, "steps": 500, "frame_every": 1}, "too much memory"),
+        ({}, "grid.gif is not a video from this tool"),
+    ],
+)
+def test_a_video_is_refused_before_any_work(finished, tmp_path, options, message):
+    (tmp_path / "grid.gif").write_text("mine")
+    with pytest.raises(UserError, match=message):
+        filming.film_run(VideoOptions(finished, out=tmp_path, **options))
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["mine"]
+
+
+@pytest.mark.parametrize("name", template.SUITES["mt50"])
+def test_goal_markers_are_drawn_at_the_goal_and_filming_changes_nothing(name):
+    task = template.make_task(name, True, template.Args())
+    (goal,), action = task.draw_goals(np.random.RandomState(0), 1), np.full(4, 0.5, np.float32)
+    unseen, filmed = task.reset(goal), task.reset(goal)
+    expected = [task.step(unseen, action) for _ in range(2)]
+    first, stage = task.step(filmed, action), Stage(task)
+    stage.update()
+    scene = mujoco.MjvScene(stage.model, 1000)
+    mujoco.mjv_updateScene(
+        stage.model, stage.data, mujoco.MjvOption(), None, mujoco.MjvCamera(), mujoco.mjtCatBit.mjCAT_ALL, scene
+    )
+    sites = [geom for geom in scene.geoms[: scene.ngeom] if geom.objtype == mujoco.mjtObj.mjOBJ_SITE]
+    markers = [geom.pos for geom in sites if re.search("goal|pegTop|^hole", stage.model.site(geom.objid).name)]
+    if name.startswith("peg-"):  # their holes are not their goals
+        markers = [geom.pos for geom in sites if stage.model.site(geom.objid).name == "goal"]
+    assert markers or name == "bin-picking-v3"
+    assert all(np.allclose(position, task.env._target_pos, atol=1e-3) for position in markers)
+    assert np.allclose(stage.data.body("hand").xpos, filmed.obs[:3])
+    assert [first, task.step(filmed, action)] == expected and (filmed.obs == unseen.obs).all()
 
 
 @pytest.fixture
@@ -99,4 +251,4 @@ def test_a_changed_copy_is_launched_filmed_upright_and_scored_with_its_own_code(
     assert np.nonzero(red - blue > 25)[0].mean() > len(red) / 2  # the table and the robot are below the grey sky
 
     logged = json.loads((run / "result.json").read_text())["return"]
-    assert score(run, "--goals", 2, "--episode-length", 12)["policy"]["return"] == logged
+    assert score(run, "--goals", 2, "--episode-length", 12, "--script", run / "script.py")["policy"]["return"] == logged

@@ -97,7 +97,7 @@ def test_runs_that_overlap_share_nothing(tmp_path, monkeypatch, gpus, resource):
             assert not set(start[resource]) & set(other_start[resource])
 
 
-def test_ctrl_c_saves_every_run_and_the_same_command_resumes(tmp_path):
+def test_ctrl_c_saves_every_run_and_the_same_command_resumes(run_sh, tmp_path):
     arguments = [STAND_IN, "--seeds", "1", "2", "--out", tmp_path, "--", "--wait-for", tmp_path / "go"]
     environment = os.environ | {"PYTHON": sys.executable}
     process = subprocess.Popen([ROOT / "benchmark/run.sh", *arguments], env=environment, start_new_session=True)
@@ -109,7 +109,7 @@ def test_ctrl_c_saves_every_run_and_the_same_command_resumes(tmp_path):
         assert all(events(folder) == ["started", "saved"] for folder in started)
     finally:
         (tmp_path / "go").touch()
-    assert tool("run.sh", *arguments).returncode == 0
+    assert run_sh(*arguments)[0] == 0
     assert events(tmp_path / "seed1") == ["started", "saved", "started", "finished"]
 
 
@@ -169,7 +169,7 @@ def test_booleans_as_people_type_them(typed):
 
 
 def test_a_huge_or_deep_config_is_refused(run_sh, tmp_path):
-    for content, message in (("[" * 100_000, "nested more than 20 deep"), (" " * 2_000_000, "limit of 1 MB")):
+    for content, message in (("[" * 100_000, "nested more than 20 deep"), (" " * 10_000_001, "limit of 10 MB")):
         (tmp_path / "settings.json").write_text(content)
         code, output = run_sh(STAND_IN, "--out", tmp_path / "out", "--", "--config", tmp_path / "settings.json")
         assert code == 2 and message in output

@@ -103,7 +103,7 @@ def test_a_half_written_last_line_is_tolerated(tmp_path, encoding):
         ("config.json", '{"a":' * 100_000, "config.json is nested more than 20 deep"),
         ("config.json", '{"a":' * 30 + "1" + "}" * 30, "config.json is nested more than 20 deep"),
         ("evals.jsonl", "[" * 100_000 + "\n", "line 1 is nested more than 20 deep"),
-        ("result.json", " " * 1_000_001, "larger than the limit of 1 MB"),
+        ("result.json", " " * 10_000_001, "larger than the limit of 10 MB"),
     ],
     ids=lambda text: text[:30],
 )

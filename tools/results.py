@@ -1,11 +1,4 @@
-"""Rebuilds the tables and figures of the README and the docs from benchmark.common.runs import SPLITS
-from benchmark.common.tables import Cell, Estimate, Table
-from benchmark.reporting.figures import save_figures
-from benchmark.reporting.groups import Group, group_runs
-from benchmark.reporting.intervals import estimate, interquartile_mean
-from benchmark.reporting.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
-from benchmark.reporting.runs import Run, find_runs
-from benchmark.reporting.summaries import scores, task_table
+"""Rebuilds the tables and figures of the README and the docs from benchmark/results/: `make results`.
 
 A table lives between `<!-- begin NAME -->` and `<!-- end NAME -->`.
 """
@@ -18,12 +11,14 @@ from pathlib import Path
 
 import numpy as np
 
-from benchmark.common.runs import SPLITS, Group, Run, find_runs, group_runs
-from benchmark.common.tables import Cell, Table
-from benchmark.report import scores, task_table
+from benchmark.common.runs import SPLITS
+from benchmark.common.tables import Cell, Estimate, Table
 from benchmark.reporting.figures import save_figures
-from benchmark.reporting.intervals import Estimate, estimate, interquartile_mean
+from benchmark.reporting.groups import Group, group_runs
+from benchmark.reporting.intervals import estimate, interquartile_mean
 from benchmark.reporting.published import PUBLISHED, PUBLISHED_ON_TRAINING_TASKS, Published
+from benchmark.reporting.runs import Run, find_runs
+from benchmark.reporting.summaries import scores, task_table
 
 from .embedding_figure import save_embedding_figure
 

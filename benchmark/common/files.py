@@ -8,7 +8,7 @@ from typing import Any
 from .errors import UserError
 
 LAUNCH_RECORD, LAUNCH_LOG = "launch.json", "output.log"  # what the launcher adds to a run folder
-LARGEST_JSON, LARGEST_SCRIPT, DEEPEST_JSON = 1_000_000, 10_000_000, 20
+LARGEST_JSON, LARGEST_SCRIPT, DEEPEST_JSON = 10_000_000, 10_000_000, 20
 
 
 class DamagedFile(UserError):
@@ -55,7 +55,7 @@ def read_object(path: Path) -> dict[str, Any]:
 def read_launch_record(folder: Path) -> dict[str, Any]:
     """Empty if it is missing or damaged: the script's own files then decide."""
     try:
-        record = json.loads(read_bytes(folder / LAUNCH_RECORD, 10 * LARGEST_JSON))  # it quotes a --config file
+        record = json.loads(read_bytes(folder / LAUNCH_RECORD, 3 * LARGEST_JSON))  # it quotes a --config file
     except (DamagedFile, OSError, ValueError, RecursionError):
         return {}
     if not isinstance(record, dict):

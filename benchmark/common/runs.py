@@ -3,21 +3,16 @@
 from pathlib import Path
 from typing import Any
 
+from cleanmeta.template import CONFIG, GOALS_PER_TASK, RUN_FORMAT
+
 from .errors import UserError, shortened
 from .files import DamagedFile, is_list_of, read_object
+from .flags import HIGHEST_SEED
 
-RUN_FORMAT = 2
-CONFIG, EVALS, RESULT, POLICY, CHECKPOINT, SCRIPT = (
-    "config.json",
-    "evals.jsonl",
-    "result.json",
-    "policy.pt",
-    "checkpoint.pt",
-    "script.py",
-)
+MOST_EPISODES = 1000  # in a meta-RL trial
 SPLITS = "train", "test"  # in a meta-RL evaluation, each holds success, by_task and by_episode
 # What published work uses, and what a config that lacks these settings means.
-STANDARD_SETTINGS = {"reward_function_version": "v2", "train_goals": 50}
+STANDARD_SETTINGS = {"reward_function_version": "v2", "train_goals": GOALS_PER_TASK}
 
 
 def ill_typed(config: dict[str, Any]) -> list[str]:
@@ -26,6 +21,8 @@ def ill_typed(config: dict[str, Any]) -> list[str]:
     valid = {
         "benchmark": isinstance(config["benchmark"], str),
         "seed": isinstance(config.get("seed", 0), int),
+        "goal_seed": isinstance(config.get("goal_seed", 0), int) and 0 <= config.get("goal_seed", 0) <= HIGHEST_SEED,
+        "k": config.get("k", 1) in range(1, MOST_EPISODES + 1),
         "tasks": is_list_of(config.get("tasks") or [], str),
         "run.train_tasks": is_list_of(about["train_tasks"], str),
         "run.test_tasks": is_list_of(about.get("test_tasks") or [], str),

@@ -5,6 +5,8 @@ import warnings
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
+from cleanmeta.template import ACTION_DIM, OBS_DIM
+
 
 class Expert:
     """Meta-World's scripted policies."""
@@ -17,7 +19,7 @@ class Expert:
 
     def eval_action(self, observations: np.ndarray) -> np.ndarray:
         with warnings.catch_warnings(action="ignore"):  # they warn whenever they ask for more than an action can hold
-            actions = [self.policies[row[39:].argmax()].get_action(row[:39].copy()) for row in observations]
+            actions = [self.policies[row[OBS_DIM:].argmax()].get_action(row[:OBS_DIM].copy()) for row in observations]
         return np.clip(actions, -1, 1)
 
 
@@ -29,7 +31,7 @@ class Random:
         pass
 
     def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        return self.rng.uniform(-1, 1, (len(observations), 4))
+        return self.rng.uniform(-1, 1, (len(observations), ACTION_DIM))
 
 
 REFERENCES = {"expert": Expert, "random": Random}

@@ -6,7 +6,7 @@ import subprocess
 
 import torch
 
-from cleanmeta.mtsac_mt import usable_cores
+from cleanmeta.template import usable_cores
 
 from .jobs import Job
 

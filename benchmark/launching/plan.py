@@ -8,10 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from urllib.parse import quote
 
+from cleanmeta.template import CHECKPOINT, RESULT
+
 from ..common.errors import UserError, shortened
 from ..common.files import LAUNCH_RECORD, parse_object, read_bytes, read_launch_record, script_hash
 from ..common.flags import HIGHEST_SEED, flag_name
-from ..common.runs import CHECKPOINT, RESULT, read_config
+from ..common.runs import read_config
 from ..common.scripts import Code, code_of
 from .jobs import Job
 

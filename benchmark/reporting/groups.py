@@ -5,7 +5,7 @@ from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from cleanmeta.mtsac_mt import FREE_SETTINGS
+from cleanmeta.template import FREE_SETTINGS, RESULT_SETTINGS
 
 from ..common.errors import shortened
 from ..common.runs import SPLITS, STANDARD_SETTINGS, changed_environments, conditions, restricted, unseen_tasks
@@ -13,9 +13,8 @@ from ..common.scripts import code_of, recorded_script
 from ..common.tables import readable
 from .runs import Run
 
-# Settings that do not tell one experiment from another. A resumed run may change its name, budget and final evaluation.
-INCIDENTAL = FREE_SETTINGS - {"exp_name", "preset", "total_timesteps", "final_eval_goals", "eval_episode_length"}
-INCIDENTAL |= {"run", "seed"}
+# Settings that do not tell one experiment from another.
+INCIDENTAL = (FREE_SETTINGS - RESULT_SETTINGS - {"exp_name", "preset"}) | {"run", "seed"}
 DERIVED = "protocol", "goals", "script", "environment", "scored_tasks", "episodes"  # named only where no setting explains them
 
 

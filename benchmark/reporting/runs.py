@@ -8,11 +8,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from cleanmeta.template import CONFIG, EVALS, RESULT
+
 from ..common.errors import UserError
 from ..common.files import LAUNCH_LOG, LAUNCH_RECORD, DamagedFile, parse_object, read_bytes, read_launch_record
-from ..common.runs import CONFIG, EVALS, RESULT, SPLITS, read_config
+from ..common.runs import MOST_EPISODES, SPLITS, read_config
 
-LARGEST_LOG, MOST_TASKS, MOST_EPISODES = 100_000_000, 200, 1000
+LARGEST_LOG, MOST_TASKS = 100_000_000, 200
 
 
 def within(value: Any, high: float) -> bool:
@@ -33,7 +35,7 @@ def is_split(scores: Any) -> bool:
     detail = scores.get("by_task_and_episode", {})
     if not isinstance(detail, dict) or (detail and detail.keys() != scores["by_task"].keys()):
         return False
-    trials = [scores.get("by_episode"), *detail.values()]
+    trials: list[Any] = [scores.get("by_episode"), *detail.values()]
     return all(are_rates(trial, MOST_EPISODES) and len(trial) == len(scores["by_episode"]) for trial in trials)
 
 

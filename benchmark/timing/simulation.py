@@ -1,4 +1,4 @@
-"""Speeds of simulation alone, on one core: stock Meta-World, the lean simulator, bare physics and EnvPool."""
+"""Speeds of simulation alone, on one core: stock Meta-World, what make_env returns, bare physics and EnvPool."""
 
 import time
 import warnings
@@ -8,16 +8,16 @@ import mujoco
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
-from cleanmeta import mtsac_mt as common
+from cleanmeta import template
 
 from ..common.stock import stock_env
 
 
 def expert_step_seconds(steps: int) -> dict[str, float]:
     """Mean time of a step over the 50 tasks. All three simulators play the same noisy expert's episode, task by task."""
-    names, rng = common.SUITES["mt50"], np.random.default_rng(0)
+    names, rng = template.SUITES["mt50"], np.random.default_rng(0)
     seconds = dict.fromkeys(("stock", "lean", "physics"), 0.0)
-    for name, task, goals in zip(names, *common.make_tasks(names, 42, show_goal=True, one_stream=True), strict=True):
+    for name, task, goals in zip(names, *template.make_tasks(names, 42, show_goal=True, one_stream=True), strict=True):
         env, expert, actions, controls = stock_env(name, goals[0]), ENV_POLICY_MAP[name](), [], []
         obs = env.reset()[0]
         with warnings.catch_warnings(action="ignore"):
@@ -51,7 +51,7 @@ def expert_step_seconds(steps: int) -> dict[str, float]:
 def random_steps_per_second(names: list[str], simulator: str) -> float:
     """One 500-step episode of random actions on each task, its reset included. `simulator` is stock, lean or envpool."""
     actions, seconds = np.random.default_rng(0).uniform(-1, 1, (500, 4)).astype(np.float32), 0.0
-    for name, task, goals in zip(names, *common.make_tasks(names, 42, show_goal=True, one_stream=True), strict=True):
+    for name, task, goals in zip(names, *template.make_tasks(names, 42, show_goal=True, one_stream=True), strict=True):
         if simulator == "lean":
             started, episode = time.perf_counter(), task.reset(goals[0])
             for action in actions:

@@ -1,5 +1,7 @@
-"""Speed, core use and memory of a training command, watched from outside; and of MT-SAC's update alone."""
+"""Speed, core use and memory of a training command, watched from outside."""
 
+import itertools
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -10,20 +12,27 @@ from typing import NamedTuple
 
 import numpy as np
 import psutil
-import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from torch.utils.flop_counter import FlopCounterMode
-
-from cleanmeta import mtsac_mt as sac
 
 from ..common.errors import UserError
+
+WRAPPED_MAKE_ENV = """
+bare_make_env = make_env
+make_env = lambda *arguments: gymnasium.Wrapper(bare_make_env(*arguments))
+"""
 
 
 class Training(NamedTuple):
     seconds_to_first_step: float
     steps_per_second: float
     busy_cores: float
-    peak_bytes: int  # the proportional set size of all processes, replay included
+    peak_bytes: int  # of all processes, replay included
+
+
+def memory_bytes(process: psutil.Process) -> int:
+    """The proportional set size. Only Linux has it; the unique set size leaves shared pages out."""
+    memory = process.memory_full_info()
+    return getattr(memory, "pss", memory.uss)
 
 
 def watch_training(script: Path, flags: list[str]) -> Training:
@@ -32,19 +41,19 @@ def watch_training(script: Path, flags: list[str]) -> Training:
         command = [sys.executable, str(script), *flags, "--eval-every", "0", "--run-dir", folder]
         command += ["--final-eval-goals", "1", "--eval-episode-length", "1"]
         started = time.time()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True) as process:
+        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:
             assert process.stdout
-            any(line.startswith("step ") for line in process.stdout)
+            opening = "".join(itertools.takewhile(lambda line: not line.startswith("step "), process.stdout))
             first_step, samples, peak = time.time() - started, [], 0
             while process.poll() is None:
                 with suppress(psutil.Error):
-                    family = [parent := psutil.Process(process.pid), *parent.children()]
+                    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
                     samples.append((time.time(), sum(sum(member.cpu_times()[:2]) for member in family)))
                     if len(samples) % 20 == 1:  # slow to read
-                        peak = max(peak, sum(member.memory_full_info().pss for member in family))
+                        peak = max(peak, sum(map(memory_bytes, family)))
                 time.sleep(0.25)
             if process.returncode:
-                raise UserError(f"{' '.join(command)} failed:\n{process.stdout.read()}")
+                raise UserError(f"{' '.join(command)} failed:\n{(opening + process.stdout.read())[-1000:]}")
         rounds = EventAccumulator(folder).Reload().Scalars("charts/SPS")
     first, last = rounds[len(rounds) // 2 - 1], rounds[-1]
     times, cpu_seconds = np.array(samples).T
@@ -53,47 +62,21 @@ def watch_training(script: Path, flags: list[str]) -> Training:
     return Training(first_step, (last.step - first.step) / seconds, busy / seconds, peak)
 
 
-def filled_learner(flags: list[str]) -> tuple[sac.Learner, int]:
-    """A learner whose replay is full of random numbers, and its number of tasks."""
-    args, names = sac.resolve_tasks(sac.resolve_critic(sac.parse_args(flags)), sac.SUITES)
-    device = sac.choose_device(args.device)
-    replay = sac.Replay(len(names), args, device)
-    for array in replay.arrays.values():
-        array.uniform_()
-    replay.arrays["task"][:], replay.count = torch.arange(replay.capacity) % len(names), replay.capacity
-    replay.plan(np.ones(len(names)), 0.5)
-    return sac.Learner(len(names), args, replay, device), len(names)
+def speeds_in_turns(scripts: list[Path], flags: list[str], turns: int) -> list[float]:
+    """Steps per second of each script. The order reverses each turn, so that a drift of the host falls on all alike."""
+    speeds: list[list[float]] = [[] for _ in scripts]
+    order = list(range(len(scripts)))
+    for _ in range(turns):
+        for index in order:
+            speeds[index].append(watch_training(scripts[index], flags).steps_per_second)
+            print(f"  {scripts[index]}: {speeds[index][-1]:,.0f} steps/s", flush=True)
+        order.reverse()
+    return [statistics.harmonic_mean(values) for values in speeds]
 
 
-def update_seconds(flags: list[str], updates: int) -> float:
-    """The time of one update, with its share of the planning that comes once a round."""
-    learner, num_tasks = filled_learner(flags)
-    args = learner.args
-    for _ in range(8 if args.compile else 2):
-        learner.update()
-    learner.metrics()  # waits for a GPU
-    started = time.perf_counter()
-    learner.replay.plan(np.ones(num_tasks), 0.5)
-    planned = time.perf_counter()
-    for _ in range(updates):
-        learner.update()
-    learner.metrics()
-    updates_per_round = num_tasks * args.envs_per_task * args.episode_length / args.steps_per_update
-    return (time.perf_counter() - planned) / updates + (planned - started) / updates_per_round
-
-
-def update_flops(flags: list[str]) -> int:
-    """Of the matrix products in one update."""
-    learner = filled_learner(flags)[0]
-    with FlopCounterMode(display=False) as counter:
-        learner.update()
-    return counter.get_total_flops()
-
-
-def matmul_flops_per_second() -> float:
-    matrix, seconds = torch.rand(2048, 2048), []
-    for _ in range(5):
-        started = time.perf_counter()
-        matrix @ matrix
-        seconds.append(time.perf_counter() - started)
-    return 2 * 2048**3 / min(seconds)
+def wrapped_copy(script: Path, folder: Path) -> Path:
+    """The script, with a wrapper that does nothing around what its make_env returns."""
+    definitions, guard, call = script.read_text(encoding="utf-8").rpartition('if __name__ == "__main__":')
+    copy = folder / f"wrapped_{script.name}"
+    copy.write_text(definitions + WRAPPED_MAKE_ENV + guard + call, encoding="utf-8")
+    return copy

@@ -1,0 +1,65 @@
+"""Captions frames, tiles them, and saves them as video files."""
+
+import math
+import os
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from ..common.errors import UserError
+
+MARK = "cleanmeta video"  # a comment in each file, by which a later call knows that it may replace it
+
+
+def captioned(frame: Image.Image, name: str, solved: bool, size: int) -> Image.Image:
+    image, height = frame.resize((size, size), Image.Resampling.LANCZOS), max(size // 11, 12)
+    draw = ImageDraw.Draw(image)
+    draw.rectangle((0, size - height, size, size), fill="#1a7f37" if solved else "#303030")
+    draw.text((size / 2, size - height / 2), name, font=ImageFont.load_default(0.72 * height), anchor="mm", fill="white")
+    return image
+
+
+def grid(films: list[list[Image.Image]]) -> list[Image.Image]:
+    """Side by side; a film that ends early holds its last frame."""
+    size, columns = films[0][0].width, min(len(films), 5 if len(films) <= 25 else 10)
+    frames = []
+    for index in range(max(map(len, films))):
+        frames.append(Image.new("RGB", (columns * size, math.ceil(len(films) / columns) * size)))
+        for place, tiles in enumerate(films):
+            frames[-1].paste(tiles[min(index, len(tiles) - 1)], (place % columns * size, place // columns * size))
+    return frames
+
+
+def save(frames: list[Image.Image], path: Path, frames_per_second: float) -> None:
+    if path.suffix == ".mp4":
+        import imageio.v2 as imageio
+
+        imageio.mimsave(
+            path,
+            [np.asarray(frame) for frame in frames],
+            fps=frames_per_second,
+            output_params=["-metadata", f"comment={MARK}"],
+        )
+        return
+    # With one palette and no dithering, a GIF stores only the pixels that move.
+    ends = np.vstack([np.asarray(frames[0]), np.asarray(frames[-1])])
+    palette = Image.fromarray(ends).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2)
+    first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    durations = [max(20, round(1000 / frames_per_second))] * len(rest) + [1000]
+    first.save(
+        path, save_all=True, append_images=rest, duration=durations if rest else 1000, loop=0, optimize=True, comment=MARK
+    )
+
+
+def check_replaceable(path: Path, in_own_folder: bool) -> None:
+    """In a run's own videos/, any video by one of our names is ours, marked or not."""
+    if not path.exists():
+        return
+    with path.open("rb") as file:
+        head = file.read(4096)
+        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
+        tail = file.read()
+    is_video = head.startswith(b"GIF89a") or head[4:8] == b"ftyp"
+    if head and not (is_video and (in_own_folder or MARK.encode() in head + tail)):
+        raise UserError(f"{path} is not a video from this tool, and would be replaced; move it, or choose another --out")

@@ -1,0 +1,123 @@
+"""The rows of the speed table. Each is measured beside its baseline."""
+
+import importlib.util
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import metaworld
+import torch
+
+from cleanmeta import mtsac_mt as sac
+from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import te_ppo_mt50 as ppo
+from cleanmeta.template import SUITES, usable_cores
+
+from .simulation import expert_step_seconds, random_steps_per_second
+from .training import speeds_in_turns, watch_training, wrapped_copy
+from .updates import matmul_flops_per_second, update_flops, update_seconds
+
+HEADER = ["Measure", "cleanmeta", "Baseline", "Ratio"]
+MT10_FLAGS = "--benchmark", "mt10", "--device", "cpu", "--total-timesteps", "150000"
+Rows = Iterator[list[str]]
+
+
+def row(measure: str, ours: float, baseline: float, unit: str, baseline_name: str) -> list[str]:
+    def text(value: float) -> str:
+        return f"{value:,.0f} {unit}" if value >= 100 else f"{value:.3g} {unit}"
+
+    return [measure, text(ours), f"{text(baseline)}, {baseline_name}", f"{ours / baseline:.2f}"]
+
+
+def wrapper() -> Rows:
+    seconds, measure = expert_step_seconds(steps=200), "50 tasks, noisy experts"
+    yield row(f"Simulation, {measure}", 1 / seconds["lean"], 1 / seconds["stock"], "steps/s", "stock")
+    yield row(f"Time of a step, {measure}", 1e6 * seconds["lean"], 1e6 * seconds["physics"], "µs", "physics alone")
+
+
+def envpool() -> Rows:
+    if not importlib.util.find_spec("envpool"):
+        print("Skipping EnvPool, which is optional: pip install envpool")
+        return
+    lean, peer = (random_steps_per_second(SUITES["mt10"], simulator) for simulator in ("lean", "envpool"))
+    yield row("Simulation, MT10, random actions", lean, peer, "steps/s", "EnvPool")
+
+
+def training(method: str, script: Any, benchmark: str, steps: int) -> Rows:
+    name, cores = f"{method}, {benchmark.upper()}", usable_cores()
+    run = watch_training(Path(script.__file__), ["--benchmark", benchmark, "--device", "cpu", "--total-timesteps", str(steps)])
+    stock = random_steps_per_second(SUITES[benchmark], "stock")
+    yield row(f"Training, {name}", run.steps_per_second, stock, "steps/s", "stock with no learning")
+    yield row(f"Cores at work, {name}", run.busy_cores, cores, "cores", "usable")
+    yield [f"Memory of all processes, {name}", f"{run.peak_bytes / 1e9:.2f} GB", "", ""]
+    if script is sac and benchmark == "mt10":
+        started = time.perf_counter()
+        metaworld.MT10()
+        seconds = time.perf_counter() - started
+        yield row(f"Command to first step, {name}", run.seconds_to_first_step, seconds, "s", "metaworld.MT10()")
+
+
+def variants(against: Path | None, turns: int, flags: Sequence[str] = MT10_FLAGS) -> Rows:
+    """MT-SAC as it is, with a wrapper in make_env, and in another version."""
+    script = Path(sac.__file__)
+    with tempfile.TemporaryDirectory() as folder:
+        scripts = ([against] if against else []) + [script, wrapped_copy(script, Path(folder))]
+        *other, bare, wrapped = speeds_in_turns(scripts, list(flags), turns)
+    yield row("Training with a do-nothing wrapper, MT-SAC, MT10", wrapped, bare, "steps/s", "the bare environment")
+    for speed in other:
+        yield row("Training beside another version, MT-SAC, MT10", bare, speed, "steps/s", "that version")
+
+
+def update() -> Rows:
+    flags = ["--preset", "reference", "--device", "cpu"]
+    speed = update_flops(flags) / update_seconds(flags, updates=20)
+    yield row(
+        "Reference preset's update, MT-SAC, MT10", speed / 1e9, matmul_flops_per_second() / 1e9, "GFLOP/s", "a 2048² product"
+    )
+
+
+def replay() -> Rows:
+    size, flags = (
+        sac.parse_args(["--benchmark", "mt50"]).buffer_size,
+        ["--benchmark", "mt50", "--device", "cpu", "--buffer-size"],
+    )
+    # In turns, so that a slow spell of the host falls on both.
+    turns = [[update_seconds([*flags, str(factor * size)], updates=300) for factor in (10, 1)] for _ in range(4)]
+    large, default = (len(seconds) / sum(seconds) for seconds in zip(*turns, strict=True))
+    yield row("Updates with ten times the replay, MT-SAC, MT50", large, default, "per s", "the default replay")
+
+
+def cuda() -> Rows:
+    if not torch.cuda.is_available():
+        print("Skipping CUDA: there is no GPU")
+        return
+    for preset in ("fast", "reference"):
+        flags = ["--preset", preset, "--device", "cuda"]
+        eager = 1 / update_seconds(flags, updates=500)
+        for options in (["--compile"], ["--compile", "--amp"]):
+            speed = 1 / update_seconds(flags + options, updates=500)
+            yield row(f"Updates on a GPU, MT-SAC, {preset} preset, {' '.join(options)}", speed, eager, "per s", "eager")
+    for method, script in (("TE-PPO", ppo), ("RL²", rl2)):
+        flags = ["--device", "cuda", "--total-timesteps", "240000"]
+        eager, speed = (
+            watch_training(Path(str(script.__file__)), flags + more).steps_per_second for more in ([], ["--compile"])
+        )
+        yield row(f"Training on a GPU, {method}, --compile", speed, eager, "steps/s", "eager")
+
+
+def sections(against: Path | None, turns: int) -> dict[str, Rows]:
+    """Nothing is measured until a section's rows are read."""
+    return {
+        "wrapper": wrapper(),
+        "envpool": envpool(),
+        "mt10": training("MT-SAC", sac, "mt10", 150_000),
+        "variants": variants(against, turns),
+        "mt50": training("MT-SAC", sac, "mt50", 300_000),
+        "te-ppo": training("TE-PPO", ppo, "mt10", 180_000),
+        "rl2": training("RL²", rl2, "ml10", 72_000),
+        "update": update(),
+        "replay": replay(),
+        "cuda": cuda(),
+    }
