@@ -1111,10 +1111,8 @@ class Task:
         return type(self), (self.name, self.show_goal, self.args)
 
     def set_goal(self, env: Any, goal: np.ndarray) -> None:
-        stock = env_dict.ALL_V3_ENVIRONMENTS[self.name]
-        data = {"env_cls": stock if isinstance(env.unwrapped, stock) else SawyerXYZEnv, "rand_vec": goal}
-        task = metaworld.Task(self.name, pickle.dumps(data | {"partially_observable": not self.show_goal}))
-        env.get_wrapper_attr("set_task")(task)  # wrappers do not forward it
+        data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not self.show_goal}
+        env.get_wrapper_attr("set_task")(metaworld.Task(self.name, pickle.dumps(data)))  # wrappers do not forward it
 
     def draw_goals(self, rng: np.random.RandomState, count: int = GOALS_PER_TASK) -> np.ndarray:
         """The goals that Meta-World would draw next from `rng`, (count, 3 or 6). Settling the hand changes no draw."""
@@ -1573,7 +1571,7 @@ class RunFolder:
 
     @classmethod
     def new(cls, args: Args) -> Self:
-        name, stamp = re.sub(r'[\\/:*?"<>|]', "_", f"{args.benchmark}__{args.exp_name[:100]}__{args.seed}"), int(time.time())
+        name, stamp = re.sub(r"[^\w .,=+-]", "_", f"{args.benchmark}__{args.exp_name[:100]}__{args.seed}"), int(time.time())
         Path("runs").mkdir(exist_ok=True)
         while True:
             with suppress(FileExistsError):  # another run began in the same second
@@ -1604,6 +1602,8 @@ class RunFolder:
         return f"use the code that trained it: --script {self.path / SCRIPT if self.has(SCRIPT) else 'FILE'}"
 
     def lock(self, stack: ExitStack) -> None:
+        if re.search("[\udc80-\udcff]", str(self.path)):  # TensorBoard could not write there
+            raise Refusal(f"this locale cannot spell {self.path}; set PYTHONUTF8=1, or choose another --run-dir")
         self.path.mkdir(parents=True, exist_ok=True)
         try:
             stack.enter_context(filelock.FileLock(self.path / ".lock", blocking=False, fallback_to_soft=False))
@@ -2052,11 +2052,12 @@ def evaluate(
         for _ in range(horizon):
             poll()
             playing = ~solved[task_ids, goal_ids] | (goal_ids < GOALS_FOR_RETURNS)
-            if playing.any():
-                envs.step_async(agent.eval_action(np.hstack([obs, one_hots])), repeat=playing.astype(int))
-                obs, rewards, successes = envs.step_wait()
-                solved[task_ids, goal_ids] |= successes
-                returns[task_ids, goal_ids] += rewards
+            if not playing.any():
+                break
+            envs.step_async(agent.eval_action(np.hstack([obs, one_hots])), repeat=playing.astype(int))
+            obs, rewards, successes = envs.step_wait()
+            solved[task_ids, goal_ids] |= successes
+            returns[task_ids, goal_ids] += rewards
     return scores_by_task(names, solved, returns) | {"protocol": f"multi-task/{num_goals}-goals/{horizon}-steps"}
 
 
