@@ -5,6 +5,8 @@ import re
 import shutil
 import sys
 
+import gymnasium
+import metaworld
 import mujoco
 import numpy as np
 import pytest
@@ -216,6 +218,23 @@ def test_goal_markers_are_drawn_at_the_goal_and_filming_changes_nothing(name):
     assert all(np.allclose(position, task.env._target_pos, atol=1e-3) for position in markers)
     assert np.allclose(stage.data.body("hand").xpos, filmed.obs[:3])
     assert [first, task.step(filmed, action)] == expected and (filmed.obs == unseen.obs).all()
+
+
+@pytest.mark.parametrize(
+    "build", [template.lean_env, lambda task: metaworld.ALL_V3_ENVIRONMENTS[task]()], ids=["lean", "stock"]
+)
+def test_what_is_filmed_is_the_environment_of_make_env(monkeypatch, build):
+    monkeypatch.setattr(
+        template, "make_env", lambda task, args: gymnasium.wrappers.TransformAction(build(task), np.negative, None)
+    )
+    (task,), goals = template.make_tasks(["sweep-v3"], 0, True, True)
+    envs = template.VectorEnv([task], goals, 1, 0)
+    start = envs.reset(np.array([0]), np.array([0]))[0]
+    envs.step_async(np.array([[0, 0, -1, 0]]), repeat=10)
+    obs, stage = envs.step_wait()[0][0], Stage(task)
+    stage.update()
+    assert stage.model.ntex > 0 and obs[2] > start[2]
+    assert np.allclose([stage.data.body("hand").xpos, stage.data.site("goal").xpos], [obs[:3], obs[36:]])
 
 
 @pytest.fixture

@@ -2,6 +2,7 @@
 
 import functools
 import io
+import re
 import sys
 from collections.abc import Callable
 
@@ -12,7 +13,7 @@ class UserError(Exception):
 
 def shortened(value: object, width: int = 80) -> str:
     """For quoting a user's value, which may have any length."""
-    text = str(value)
+    text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", str(value))  # JSON can hold these, and no encoding can
     return text if len(text) <= width else f"{text[: width // 2]}...{text[-width // 2 :]}"
 
 
@@ -21,8 +22,9 @@ def command(tool: Callable[[], int | None]) -> Callable[[], None]:
 
     @functools.wraps(tool)
     def main() -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):  # under LC_ALL=C, or in a pipe on Windows, it cannot print every name
-            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
+        for stream in (sys.stdout, sys.stderr):  # under LC_ALL=C, or in a pipe on Windows, they cannot print every name
+            if isinstance(stream, io.TextIOWrapper):
+                stream.reconfigure(encoding="utf-8", errors="surrogateescape")
         try:
             sys.exit(tool())
         except (UserError, OSError) as error:
