@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install train test test-slurm lint sync results speed
+.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed
 
 $(READY): requirements.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
@@ -18,6 +18,15 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+# The ends of pyproject.toml's ranges, each in an environment of its own. Set PYTHON to the oldest or newest Python too.
+test-oldest: RESOLUTION := lowest-direct
+test-newest: RESOLUTION := highest
+test-oldest test-newest: test-%: $(READY)
+	$(BIN)/python -m pip install --quiet uv
+	$(BIN)/uv venv --quiet --allow-existing --seed --python $(PYTHON) .venv-$*
+	$(BIN)/uv pip install --quiet --python .venv-$* --upgrade --resolution $(RESOLUTION) --all-extras -r pyproject.toml --group test
+	.venv-$*/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
 # Needs root. A private network keeps Slurm on loopback; without a second address there, it cannot resolve its own name.
 test-slurm: $(READY)

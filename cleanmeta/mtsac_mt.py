@@ -16,7 +16,6 @@ import errno
 import functools
 import gc
 import hashlib
-import inspect
 import io
 import json
 import math
@@ -1080,8 +1079,8 @@ def fingerprint(env: Any) -> int:
 
 def lean_env(task: str, reward_function_version: str = "v2") -> Any:
     stock, version = env_dict.ALL_V3_ENVIRONMENTS[task], "v1" if reward_function_version == "v1" else "v2"
-    parts = [stock, *(function for _, function in inspect.getmembers(stock, inspect.isfunction))]
-    if any(not part.__module__.startswith(("metaworld.", "gymnasium.")) for part in parts):
+    parts = [stock, *(value for cls in (stock, SawyerXYZEnv) for value in vars(cls).values() if callable(value))]
+    if not all(part.__module__.startswith("metaworld.") for part in parts):
         return stock(reward_function_version=version)  # someone has patched it, and a copy would lose that
     inherited = stock._gripper_caging_reward is SawyerXYZEnv._gripper_caging_reward
     overrides = {"_gripper_caging_reward": lean_copy(SawyerXYZEnv)._gripper_caging_reward} if inherited else {}

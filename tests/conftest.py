@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -12,6 +13,8 @@ import torch
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import te_ppo_mt50 as ppo
+from cleanmeta import template
 
 ROOT = Path(__file__).resolve().parents[1]
 SCRIPT = ROOT / "cleanmeta" / "mtsac_mt.py"
@@ -28,6 +31,14 @@ TINY_META_RL = (
     "--steps-per-update 24 --buffer-size 240 --eval-every 192 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 "
     "--device cpu"
 ).split()
+# Rounds of 80 steps.
+TINY_ON_POLICY = (
+    "--tasks reach-v3 push-v3 --episode-length 20 --envs-per-task 2 --total-timesteps 240 --eval-every 160 --eval-goals 1 "
+    "--final-eval-goals 2 --eval-episode-length 12 --device cpu"
+).split()
+TINY_PPO = [*TINY_ON_POLICY, "--update-epochs", "2", "--num-minibatches", "2"]
+TINY_RUNS = {sac: TINY, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
+every_script = pytest.mark.parametrize("script", TINY_RUNS, ids=lambda script: script.__name__.removeprefix("cleanmeta."))
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 os.environ["WANDB_MODE"] = "offline"
@@ -41,6 +52,31 @@ def train(folder, *flags):
 
 def train_meta_rl(folder, *flags):
     return rl2.train(rl2.parse_args([*TINY_META_RL, "--run-dir", str(folder), *map(str, flags)]))
+
+
+def train_with(script, folder, *flags):
+    return script.train(script.parse_args([*TINY_RUNS[script], "--run-dir", str(folder), *map(str, flags)]))
+
+
+def edited_copy(script, path, *edits):
+    """Imports a copy of the script, in which each (old, new) pair is replaced."""
+    text = Path(script.__file__).read_text(encoding="utf-8")
+    for old, new in edits:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    path.write_text(text, encoding="utf-8")
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def read_config(folder):
+    return json.loads((folder / "config.json").read_bytes())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def start(folder, *flags, **options):
@@ -89,6 +125,10 @@ def compile_and_count_graphs(monkeypatch):
 
     monkeypatch.setattr(torch, "compile", lambda function, **options: compile_(function, backend=backend, **options))
     return graphs
+
+
+def last_gradient(network):
+    return torch.cat([weight.grad.flatten() for weight in network.parameters()])
 
 
 def score_on_stock_metaworld(agent, name):

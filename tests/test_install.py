@@ -47,7 +47,7 @@ def test_sync_corrects_only_the_blocks(tmp_path):
     def block(name, body):
         return f"# --- begin common block: {name} ---\n{body}\n# --- end common block: {name} ---\n"
 
-    (tmp_path / "mtsac_mt.py").write_text(block("a", r"new = '\1'") + block("b", "unused"))
+    (tmp_path / "template.py").write_text(block("a", r"new = '\1'") + block("b", "unused"))
     (tmp_path / "other.py").write_text("own\n" + block("a", "old") + "own\n")
     assert stale_scripts(tmp_path) == {tmp_path / "other.py": "own\n" + block("a", r"new = '\1'") + "own\n"}
     for text in (block("c", ""), block("a", "").replace("end", "and")):

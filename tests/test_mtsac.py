@@ -9,7 +9,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, compile_and_count_graphs, learned, needs_cuda, score_on_stock_metaworld, train
+from conftest import ROOT, compile_and_count_graphs, last_gradient, learned, needs_cuda, score_on_stock_metaworld, train
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import mtsac_mt as sac
@@ -157,6 +157,28 @@ def test_categorical_loss_matches_numbers_worked_by_hand():
     assert loss.item() == pytest.approx(2 * (logits.logsumexp(0).item() - 0.1 * (3.5 + 1) / 0.22), rel=1e-5)
 
 
+@pytest.mark.parametrize("loss", [sac.scalar_critic_loss, sac.categorical_critic_loss, sac.actor_loss])
+def test_a_loss_gives_one_value_per_sample_or_their_mean(loss):
+    args = small(critic="categorical" if loss is sac.categorical_critic_loss else "scalar", num_critics=2)
+    learner = sac.Learner(3, args, filled_replay(args), CPU)
+    batch, networks = learner.replay.sample(), (FixedActor(), learner.critics)
+
+    def values(rows, *reduction):
+        part = sac.Batch(*(field[rows] for field in batch))
+        inputs = (LOG_ALPHA, part, -2.0) if loss is sac.actor_loss else (learner.targets, LOG_ALPHA, part)
+        return torch.stack(loss(*networks, *inputs, *reduction))
+
+    each = values(slice(None), "none")
+    assert torch.allclose(each, torch.stack([values([row]) for row in range(12)], 1), atol=1e-4)
+    assert torch.allclose(each.mean(1), values(slice(None)))
+
+
+def test_a_change_to_sampling_reaches_the_agent(finished, monkeypatch):
+    agent = sac.load_agent(finished)
+    monkeypatch.setattr(sac.Actor, "sample", lambda actor, obs, task, noise: (noise + 0.25, None))
+    assert (agent.eval_action(np.ones((1, 41))) == 0.25).all()
+
+
 def test_a_temperature_moves_only_with_its_tasks_samples():
     args = small(policy_frequency=1)
     learner = sac.Learner(3, args, filled_replay(args, tasks=(0, 2)), CPU)
@@ -198,15 +220,16 @@ def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
 @pytest.mark.parametrize("amp", [False, True])
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_losses_compile_with_no_graph_break(monkeypatch, variant, amp):
-    graphs, weights = compile_and_count_graphs(monkeypatch), []
+    graphs, gradients = compile_and_count_graphs(monkeypatch), []
     for compiled in (True, False):
         args = small(**VARIANTS[variant], compile=compiled, amp=amp)
         learner = sac.Learner(3, args, filled_replay(args), CPU)
         for _ in range(4):
             learner.update()
-        weights.append(torch.nn.utils.parameters_to_vector(learner.parameters()))
+        gradients.append([last_gradient(network) for network in (learner.actor, learner.critics)])
     assert len(graphs) == 2  # one for each loss, and no recompiling
-    assert torch.allclose(*weights, atol=1e-2 if amp else 1e-5)
+    for compiled, eager in zip(*gradients, strict=True):  # not the weights, which Adam moves by at most its rate
+        assert (compiled - eager).norm() < (0.05 if amp else 1e-4) * eager.norm()
 
 
 @pytest.mark.parametrize("variant", VARIANTS)

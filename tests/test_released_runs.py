@@ -3,12 +3,11 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
-from conftest import ROOT, TINY, TINY_META_RL, learned, read_evals, train
-from test_te_ppo import TINY as TINY_PPO
+from conftest import ROOT, TINY, TINY_META_RL, TINY_PPO, learned, read_config, read_evals, train
 
-from benchmark.runs import find_runs, group_runs
+from benchmark.reporting.groups import group_runs
+from benchmark.reporting.runs import find_runs
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
@@ -16,6 +15,11 @@ from cleanmeta import te_ppo_mt50 as ppo
 RELEASED = ROOT / "tests" / "released" / "format1"
 NARROW_PPO = [*TINY_PPO, "--policy-layers", "16", "--value-layers", "16", "--inference-layers", "16"]
 SCRIPTS = {"mtsac_mt": (sac, TINY), "te_ppo_mt50": (ppo, NARROW_PPO), "rl2_transformer_ml": (rl2, TINY_META_RL)}
+RELEASED_NAMES = {
+    "mtsac_mt": "actor_loss categorical_critic_loss scalar_critic_loss",
+    "te_ppo_mt50": "advantages inference_loss policy_loss",
+    "rl2_transformer_ml": "actor_loss critic_loss td_targets",
+}
 
 
 def critic_of(folder):
@@ -34,15 +38,33 @@ def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name):
     longer = script.train(script.parse_args([*flags, "--total-timesteps", str(2 * result["env_steps"])]))
     assert longer["env_steps"] == 2 * result["env_steps"]
     assert read_evals(folder)[: len(evals) - 1] == evals[:-1] != []
+    code = read_config(folder)["run"]["code"]
+    assert [(part["sha256"], part["from_step"]) for part in code] == [(None, 0), (script.SOURCE_SHA256, result["env_steps"])]
 
 
 def test_released_runs_are_reported_and_their_policies_load():
     assert len(group_runs(find_runs([RELEASED]))) == len(SCRIPTS)
-    for name in ("mtsac_mt", "te_ppo_mt50"):
-        assert np.abs(SCRIPTS[name][0].load_agent(RELEASED / name).eval_action(np.ones((1, 41)))).sum() > 0
-    agent = rl2.load_agent(RELEASED / "rl2_transformer_ml")
-    tasks, goals, splits = rl2.make_splits("ml1", ["reach-v3"], ["reach-v3"], 42, False)
-    assert rl2.evaluate(agent, rl2.VectorEnv(tasks, goals, 1, 0), splits["test"], 1, 12, 2)["return"] > 0
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_a_released_policy_repeats_its_score(name):
+    script, result = SCRIPTS[name][0], json.loads((RELEASED / name / "result.json").read_bytes())
+    agent, names = script.load_agent(RELEASED / name), list(result["by_task"])
+    envs = script.VectorEnv(*script.make_tasks(names, 43 if script is rl2 else 42, script is not rl2, False), 4, 0)
+    if script is rl2:
+        scores = rl2.evaluate_trials(agent, envs, {names[0]: 0}, 2, 12, 2)
+    else:
+        scores = script.evaluate(agent, envs, names, 2, 12)
+    assert scores["return_by_task"] == pytest.approx(result["return_by_task"], abs=0.011)
+
+
+@pytest.mark.parametrize("name", SCRIPTS)
+def test_released_flags_and_names_remain(name):
+    script, config = SCRIPTS[name][0], read_config(RELEASED / name)
+    assert config.keys() - {"run"} <= vars(script.Args()).keys()
+    for public in [*RELEASED_NAMES[name].split(), "Args", "load_agent", "main", "parse_args", "train"]:
+        assert public in script.__all__ and callable(getattr(script, public))
+    assert all(hasattr(script, documented) for documented in ("Count", "Fraction", "Learner", "mlp"))
 
 
 def test_a_new_run_is_scalar_and_a_resumed_one_keeps_its_critic(finished, tmp_path):

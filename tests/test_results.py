@@ -1,5 +1,6 @@
 """The published runs, and the docs that quote them."""
 
+import hashlib
 import importlib
 import json
 import re
@@ -12,7 +13,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 from tools.results import RESULTS, stale_pages, tables
 
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
-OWN_PAGES = {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md"}
+OWN_PAGES = {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -39,16 +40,16 @@ def test_a_published_policy_still_loads_and_solves_its_tasks(script):
     run, names = RESULTS / script / "mt10/seed1", sac.SUITES["mt10"]
     tasks, goals = sac.make_tasks(names, 42, True, True)
     recorded = json.loads((run / "config.json").read_bytes())["run"]["goals_sha256"]
-    assert sac.describe_run(names, [], goals, sac.choose_device("cpu"))["goals_sha256"] == recorded
+    assert hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest() == recorded
     agent = importlib.import_module(f"cleanmeta.{script}").load_agent(run)
     success = sac.evaluate(agent, sac.VectorEnv(tasks, goals, 20, 0), names, 2, 150)["success"]
     assert success >= json.loads((run / "result.json").read_bytes())["success"] - 0.15  # on few goals, in short episodes
 
 
 def test_a_published_rl2_policy_still_loads_and_finds_hidden_goals():
-    tasks, goals, splits = rl2.make_splits("ml1", ["reach-v3"], ["reach-v3"], 42, False)
+    tasks, goals = rl2.make_tasks(["reach-v3"], 43, False, False)
     agent = rl2.load_agent(RESULTS / "rl2_transformer_ml/ml1-reach-v3/seed1")
-    assert rl2.evaluate(agent, rl2.VectorEnv(tasks, goals, 10, 0), splits["test"], 10, 150, 2)["success"] >= 0.9
+    assert rl2.evaluate_trials(agent, rl2.VectorEnv(tasks, goals, 10, 0), {"reach-v3": 0}, 10, 150, 2)["success"] >= 0.9
 
 
 @pytest.mark.parametrize("script", OWN_PAGES)

@@ -11,15 +11,18 @@ import signal
 import subprocess
 import sys
 import termios
+from contextlib import nullcontext
+from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import SCRIPT, TINY, learned, read_evals, start, train, wait_for
+from conftest import SCRIPT, TINY, contents, every_script, learned, read_evals, start, train, train_with, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import te_ppo_mt50 as ppo
 
 LONG = "--total-timesteps", 1360
 INTERRUPTIBLE = "--total-timesteps", 4000  # lasts until a signal arrives
@@ -37,10 +40,6 @@ def outcome(folder):
         tag: [step for step, _ in rows] if "time/" in tag or "SPS" in tag else rows for tag, rows in logged(folder).items()
     }
     return learned(folder), [row | {"wall_seconds": 0} for row in read_evals(folder)], curves
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def has_evaluated(folder):
@@ -79,13 +78,13 @@ def test_files(finished):
         "return/push-v3",
         "time/learning",
     }
-    assert all(torch.load(path, weights_only=True)["format"] == 1 for path in finished.rglob("*.pt"))
+    assert all(torch.load(path, weights_only=True)["format"] == 2 for path in finished.rglob("*.pt"))
 
 
 def test_logged_steps_are_real_and_all_goals_are_visited(tmp_path, monkeypatch):
-    steps, goals, step, reset = [], set(), sac.Task.step, sac.Task.reset
-    monkeypatch.setattr(sac.Task, "step", lambda *arguments: (steps.append(arguments[3]), step(*arguments))[1])
-    monkeypatch.setattr(sac.Task, "reset", lambda task, goal: (goals.add(goal.tobytes()), reset(task, goal))[1])
+    steps, goals, step, reset = [], set(), sac.SharedTask.step, sac.SharedTask.reset
+    monkeypatch.setattr(sac.SharedTask, "step", lambda *arguments: (steps.append(arguments[3]), step(*arguments))[1])
+    monkeypatch.setattr(sac.SharedTask, "reset", lambda task, goal, *_: (goals.add(goal.tobytes()), reset(task, goal))[1])
     flags = "--tasks reach-v3 --episode-length 4 --envs-per-task 20 --total-timesteps 1990 --eval-every 0 --num-workers 0"
     result = train(tmp_path, *flags.split())
     assert result["env_steps"] == 2000 == sum(steps) - 2 * 12 == logged(tmp_path)["steps/reach-v3"][-1][1]
@@ -165,6 +164,39 @@ def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
     assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
 
 
+@needs_a_worker
+def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
+    process = start(tmp_path, "--total-timesteps", "1e7")
+    wait_for(has_evaluated(tmp_path))
+    (worker,) = psutil.Process(process.pid).children()
+    try:
+        worker.suspend()
+        process.terminate()
+        process.communicate(timeout=60)
+    finally:
+        process.kill()
+    assert process.returncode == 143 and not worker.is_running()
+    assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
+
+
+@every_script
+def test_settings_that_a_command_leaves_out_are_the_folders_own(script, tmp_path):
+    steps = train_with(script, tmp_path / "a", "--seed", 5, "--total-timesteps", 160)["env_steps"]
+    script.train(script.parse_args(["--run-dir", str(tmp_path / "a"), "--total-timesteps", str(steps + 1)]))
+    script.train(script.Args(run_dir=str(tmp_path / "a"), total_timesteps=2 * steps))
+    train_with(script, tmp_path / "b", "--seed", 5, "--total-timesteps", 2 * steps)
+    assert learned(tmp_path / "a") == learned(tmp_path / "b")
+
+
+def test_another_preset_or_script_is_refused_in_a_runs_folder(run):
+    before = contents(run)
+    with pytest.raises(sac.Refusal, match="--features was relative, now raw"):
+        train(run, "--preset", "reference")
+    with pytest.raises(ppo.Refusal, match="another script's run"):
+        train_with(ppo, run)
+    assert contents(run) == before
+
+
 def test_a_finished_run_is_left_alone(run):
     before = contents(run)
     assert train(run) == json.loads((run / "result.json").read_text())
@@ -173,7 +205,10 @@ def test_a_finished_run_is_left_alone(run):
 
 @pytest.mark.parametrize(
     ("flags", "message"),
-    [("--gamma 0.5 --seed 9", "--gamma was 0.99, now 0.5, --seed was 1, now 9"), ("--total-timesteps 80", "was 800, now 80")],
+    [
+        ("--gamma 0.5 --seed 9", "--gamma was 0.99, now 0.5, --seed was 1, now 9"),
+        ("--total-timesteps 80", "has trained for 800 steps"),
+    ],
 )
 def test_other_settings_are_refused(run, flags, message):
     before = contents(run)
@@ -193,7 +228,7 @@ def test_damage_is_refused_and_nothing_is_lost(run, name, damage):
     if damage == "missing":
         path.unlink()
     if damage == "newer":
-        torch.save(torch.load(path) | {"format": 2}, path)
+        torch.save(torch.load(path) | {"format": 3}, path)
     before = contents(run)
     with pytest.raises(sac.Refusal, match=f"{path.name}.*{'newer' if damage == 'newer' else 'missing or damaged'}"):
         train(run, *LONG)
@@ -246,6 +281,16 @@ def test_tracking_offline(tmp_path):
     assert process.wait(120) == 0, process.stdout.read()
     record = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     assert all(text in record for text in (b"a-project", b"mt-custom__mtsac_mt", b"global_step", b"eval/success"))
+
+
+@pytest.mark.parametrize(("error", "code"), [(None, 0), (sac.Stopped(signal.SIGTERM), 143), (sac.Fault("broken"), 1)])
+def test_the_tracker_gets_the_exit_code(tmp_path, monkeypatch, error, code):
+    wandb = mock.Mock()
+    monkeypatch.setitem(sys.modules, "wandb", wandb)
+    monkeypatch.setattr(sac.Learner, "update", mock.Mock(side_effect=error))
+    with pytest.raises(type(error)) if error else nullcontext():
+        train(tmp_path, "--track", "--total-timesteps", 160)
+    wandb.init().finish.assert_called_once_with(exit_code=code)
 
 
 def test_a_terminal_gets_a_progress_bar(tmp_path):

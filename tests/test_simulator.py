@@ -17,10 +17,14 @@ from scipy.spatial.transform import Rotation
 from cleanmeta import mtsac_mt as sac
 
 
-def stock_episodes(name, goals, show_goal, lengths):
+def stock_episodes(name, goals, show_goal, lengths, version="v2"):
     """(first observation, [(action, observation, reward, success), ...]) for each goal, under a noisy expert."""
     warnings.simplefilter("ignore")
-    env, expert, rng = metaworld.ALL_V3_ENVIRONMENTS[name](), ENV_POLICY_MAP[name](), np.random.default_rng(0)
+    env, expert, rng = (
+        metaworld.ALL_V3_ENVIRONMENTS[name](reward_function_version=version),
+        ENV_POLICY_MAP[name](),
+        np.random.default_rng(0),
+    )
     episodes = []
     for goal, length in zip(goals, lengths, strict=True):
         env.set_task(
@@ -63,8 +67,42 @@ def test_equals_stock(stock_process, name, show_goal):
 
 
 @pytest.mark.parametrize("name", sac.SUITES["mt50"])
+def test_v1_equals_stock_in_a_plain_loop(stock_process, name):
+    """v1 rewards keep state, so this also plays the lean environment as a wrapper would: with real resets, and no sharing."""
+    (task,), (goals,) = sac.make_tasks([name], 7, True, False, sac.Args(reward_function_version="v1"))
+    expected = stock_process.apply(stock_episodes, (name, goals[:2], True, (150, 40), "v1"))
+    for goal, (first, steps) in zip(goals, expected, strict=False):
+        episode = task.reset(goal)
+        assert np.abs(episode.obs - first).max() <= 1e-9
+        for action, obs, reward, success in steps:
+            assert task.step(episode, action) == (pytest.approx(reward, abs=1e-9, rel=1e-12), success)
+            assert np.abs(episode.obs - obs).max() <= 1e-9
+
+
+def test_a_sparse_reward_is_ten_on_a_success(stock_process):
+    (task,), (goals,) = sac.make_tasks(["drawer-close-v3"], 7, True, False, sac.Args(reward_function_version="sparse"))
+    ((_, steps),) = stock_process.apply(stock_episodes, ("drawer-close-v3", goals[:1], True, (150,)))
+    episode = task.reset(goals[0])
+    rewards = [task.step(episode, action)[0] for action, *_ in steps]
+    assert rewards == [10 * success for *_, success in steps] and set(rewards) == {0, 10}
+
+
+def test_the_lean_environment_takes_stocks_tasks_and_has_its_time_limit():
+    env, stock = sac.make_env("reach-v3", sac.Args()), metaworld.ALL_V3_ENVIRONMENTS["reach-v3"]()
+    goal = metaworld.Task(
+        "reach-v3",
+        pickle.dumps(dict(env_cls=type(stock), rand_vec=np.array([0, 0.6, 0, 0, 0.9, 0.2]), partially_observable=False)),
+    )
+    env.set_task(goal)
+    assert env.reset()[0][36:].tolist() == [0, 0.9, 0.2]
+    assert [env.step(np.zeros(4, np.float32))[3] for _ in range(500)] == [False] * 499 + [True]
+    with pytest.raises(AssertionError):
+        sac.make_env("push-v3", sac.Args()).set_task(goal)
+
+
+@pytest.mark.parametrize("name", sac.SUITES["mt50"])
 def test_an_episode_can_change_simulators_at_any_step(name):
-    home, *others = (sac.Task(name, show_goal=True) for _ in range(3))
+    home, *others = (sac.make_task(name, True, sac.Args()) for _ in range(3))
     rng, expert, goal = np.random.default_rng(0), ENV_POLICY_MAP[name](), home.draw_goals(np.random.RandomState(0))[0]
     settled, copies = home.reset(goal), [task.reset(goal) for task in others]
     state, obs = np.zeros(len(settled.physics) + 5), settled.obs
@@ -76,7 +114,7 @@ def test_an_episode_can_change_simulators_at_any_step(name):
             task.restore(episode, state, obs)
         assert task.step(episode, action, 3) == home.step(settled, action, 3)
         assert np.array_equal(obs := episode.obs, settled.obs)
-        task.save(episode, state)
+        task.save(state)
 
 
 def vectors(stock_tasks):

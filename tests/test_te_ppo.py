@@ -7,22 +7,25 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import compile_and_count_graphs, learned, needs_cuda, score_on_stock_metaworld
+from conftest import (
+    TINY_PPO,
+    compile_and_count_graphs,
+    last_gradient,
+    learned,
+    needs_cuda,
+    read_evals,
+    score_on_stock_metaworld,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import te_ppo_mt50 as ppo
 
 CPU = torch.device("cpu")
 PRESETS = ["fast", "reference"]
-# Rounds of 80 steps.
-TINY = (
-    "--tasks reach-v3 push-v3 --episode-length 20 --envs-per-task 2 --total-timesteps 240 --update-epochs 2 "
-    "--num-minibatches 2 --eval-every 160 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 --device cpu"
-).split()
 
 
 def train(folder, *flags):
-    return ppo.train(ppo.parse_args([*TINY, "--run-dir", str(folder), *map(str, flags)]))
+    return ppo.train(ppo.parse_args([*TINY_PPO, "--run-dir", str(folder), *map(str, flags)]))
 
 
 @pytest.fixture(scope="module")
@@ -201,9 +204,10 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
     for compiled in (True, False):
         learner = filled_learner(small(preset, compile=compiled, amp=amp))
         learner.learn(lambda: None)
-        results.append(weights(learner))
+        results.append([last_gradient(network) for network in (learner.policy, learner.inference)])
     assert len(graphs) == 1
-    assert torch.allclose(*results, atol=1e-2 if amp else 1e-5)
+    for compiled, eager in zip(*results, strict=True):  # not the weights, which Adam moves by at most its rate
+        assert (compiled - eager).norm() < (0.05 if amp else 1e-4) * eager.norm()
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -280,7 +284,28 @@ def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
 def test_evaluations_record_the_embeddings(finished):
     result, policy = json.loads((finished / "result.json").read_text()), ppo.load_agent(finished).policy
     assert result["embeddings"]["push-v3"]["mean"] == pytest.approx(policy.embeddings().mean[1].tolist(), abs=1e-4)
-    assert 0 <= result["inference_accuracy"] <= 1
+
+
+def test_an_evaluation_records_the_last_rounds_inference_accuracy(tmp_path, monkeypatch):
+    accuracies, assess = iter([0.125, 0.25, 0.75]), ppo.Learner.assess
+    monkeypatch.setattr(
+        ppo.Learner, "assess", lambda self: assess(self) | {"inference/accuracy": torch.tensor(next(accuracies))}
+    )
+    train(tmp_path)
+    assert [row["inference_accuracy"] for row in read_evals(tmp_path)] == [0.25, 0.75]
+
+
+def test_a_loss_gives_one_value_per_sample_or_their_mean():
+    learner = filled_learner(small())
+    batch = whole_batch(learner)
+    for loss in (
+        lambda *rest: ppo.policy_loss(learner.policy, rest[0], 0.2, 0.5, *rest[1:])[0],
+        lambda *rest: ppo.inference_loss(learner.inference, *rest),
+        lambda *rest: ppo.value_loss(learner.baseline, *rest),
+    ):
+        each = loss(batch, "none")
+        assert each.shape == (3, 8) and torch.allclose(each.mean(), loss(batch))
+        assert torch.allclose(each[:, :2], loss(ppo.Batch(*(field[:, :2] for field in batch)), "none"), atol=1e-4)
 
 
 def test_defaults_and_the_reference_preset():
@@ -296,7 +321,8 @@ def test_defaults_and_the_reference_preset():
     [
         ("--window 99", "--window must fit"),
         ("--num-minibatches 9999", "lower --num-minibatches"),
-        ("--envs-per-task 1e9", "lower --envs-per-task"),
+        ("--envs-per-task 1e9", "--envs-per-task must be"),
+        ("--envs-per-task 1000 --latent-size 8000 --episode-length 500", "lower --envs-per-task"),
         ("--policy-layers 8 0", "--policy-layers must be"),
         ("--benchmark ml10", "cannot run ml10"),
     ],

@@ -12,6 +12,7 @@ import psutil
 import pytest
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import template
 
 NAMES = ["reach-v3", "push-v3", "bin-picking-v3"]
 
@@ -68,7 +69,7 @@ def test_older_garbage_is_collected_after_closing(world):
 
 def test_the_caller_takes_the_rows_of_a_slow_worker(world):
     with closing(sac.VectorEnv(*world, capacity=4, num_workers=1)) as envs:
-        envs.reset(np.zeros(4, int), np.zeros(4, int), busy_seconds=10)
+        envs.reset(np.zeros(4, int), np.zeros(4, int))
         os.kill(envs.workers[0].pid, signal.SIGSTOP)
         os.waitpid(envs.workers[0].pid, os.WUNTRACED)
         envs.step_async(np.ones((4, 4)))
@@ -119,12 +120,16 @@ def test_threads_and_workers_fit_the_cores(monkeypatch, cores, threads, workers)
 class ToyTask:
     """Only goal 0 is ever solved, and only at its third step. Every step pays 2."""
 
-    def reset(self, goal):
-        return sac.Episode({"goal": goal, "step": 0}, None, None, None, np.zeros(39))
+    def reset(self, goal, slot, seed):
+        return sac.Episode({"goal": goal[0], "step": 0}, np.zeros(39))
 
     def step(self, episode, action, repeat):
-        episode.attributes["step"] += 1
-        return 2.0, episode.attributes == {"goal": 0, "step": 3}
+        episode.env["step"] += 1
+        return 2.0, episode.env == {"goal": 0, "step": 3}
+
+
+def toy_envs(goals, capacity):
+    return sac.VectorEnv([ToyTask() for _ in goals], [np.array(row, float)[:, None] for row in goals], capacity, 0)
 
 
 class StillAgent:
@@ -137,14 +142,14 @@ class StillAgent:
 
 @pytest.mark.parametrize("capacity", [1, 2, 3, 5, 16])
 def test_one_goal_of_five_scores_a_fifth(capacity):
-    envs = sac.VectorEnv([ToyTask(), ToyTask()], [np.arange(5), np.arange(1, 6)], capacity, 0)
+    envs = toy_envs([range(5), range(1, 6)], capacity)
     scores = sac.evaluate(StillAgent(), envs, ["a", "b"], num_goals=5, horizon=7)
     assert scores["by_task"] == {"a": 0.2, "b": 0.0}
     assert (scores["success"], scores["return"]) == (0.1, 14)  # whole episodes, raw rewards
 
 
 def test_stopping_solved_episodes_changes_neither_success_nor_return():
-    envs = sac.VectorEnv([ToyTask()], [np.array([0, 1, 1, 1, 1, 0, 0, 1])], 8, 0)
+    envs = toy_envs([[0, 1, 1, 1, 1, 0, 0, 1]], 8)
     scores = sac.evaluate(StillAgent(), envs, ["a"], num_goals=8, horizon=7)
     assert (scores["success"], scores["return"]) == (3 / 8, 14)
     assert envs.rows["steps"].tolist() == [7, 7, 7, 7, 7, 3, 3, 7]
@@ -152,7 +157,7 @@ def test_stopping_solved_episodes_changes_neither_success_nor_return():
 
 @pytest.mark.parametrize(("horizon", "success"), [(2, 0), (3, 1), (9, 1)])
 def test_success_at_any_step_within_the_horizon_counts(horizon, success):
-    envs = sac.VectorEnv([ToyTask()], [np.arange(1)], 1, 0)
+    envs = toy_envs([[0]], 1)
     assert sac.evaluate(StillAgent(), envs, ["a"], 1, horizon)["success"] == success
 
 
@@ -162,3 +167,57 @@ def test_memory_is_flat_across_evaluations(world):
         sac.evaluate(StillAgent(), envs, NAMES, 3, 5)
         sizes.append(psutil.Process().memory_info().rss)
     assert sizes[-1] - sizes[2] < 1e6
+
+
+class RecordingAgent(StillAgent):
+    """Writes down what a protocol tells it."""
+
+    def __init__(self):
+        self.calls = []
+
+    def init(self):
+        self.calls.append("init")
+
+    def adapt(self):
+        self.calls.append("adapt")
+
+    def adapt_action(self, observations):
+        return np.zeros((len(observations), 4)), {}
+
+    def step(self, timestep):
+        self.calls.append((timestep.reward.tolist(), timestep.truncated.tolist()))
+
+    def reset(self, env_mask):
+        self.calls.append(env_mask.tolist())
+
+    def eval_action(self, observations):
+        self.calls.append("act")
+        return super().eval_action(observations)
+
+
+@pytest.mark.parametrize("wipe_memory", [False, True])
+def test_the_official_protocol_gives_ten_episodes_of_rewards_then_none(wipe_memory):
+    agent, trial = RecordingAgent(), (template.OFFICIAL_EPISODES, template.OFFICIAL_SCORED)
+    scores = template.evaluate_trials(
+        agent, toy_envs([[0, 1]], 2), {"a": 0}, 2, 4, *trial, blind=True, wipe_memory=wipe_memory
+    )
+    episode = [([2, 2], [False, False])] * 3 + [([2, 2], [True, True])]
+    adaptation = ["init", *episode * 10, *["init"] * wipe_memory, "adapt", [True, True]]
+    assert agent.calls[: len(adaptation)] == adaptation
+    # The first row's episodes end with its successes, after 3, 6 and 9 steps, and the second's after 4, 8 and 12.
+    first, second, act = [True, False], [False, True], "act"
+    scored = [act, act, act, first, act, second, act, act, first, act, act, second, act, first, act, act, act, second]
+    assert agent.calls[len(adaptation) :] == scored
+    assert (scores["success"], scores["by_episode"], scores["return"]) == (0.5, [0.5] * 13, 7)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_restarting_a_row_leaves_the_others_playing(world, workers):
+    with closing(sac.VectorEnv(*world, capacity=3, num_workers=workers)) as envs:
+        history = [envs.reset(np.ones(3, int), np.zeros(3, int))]
+        for step in range(6):
+            if step == 3:
+                assert np.array_equal(envs.restart(np.array([False, True, False]))[1], history[0][0])
+            envs.step_async(np.ones((3, 4)))
+            history.append(envs.step_wait()[0])
+    assert np.array_equal(history[6][1], history[3][0]) and not np.array_equal(history[6][0], history[3][0])

@@ -58,6 +58,9 @@ def parse_flags(
     while rest and rest[0] != "--":
         word = rest.pop(0)
         name, value = flag_name(word), word.partition("=")[2]
+        completions = [known for known in kinds if known.startswith(name)]
+        if word.startswith("--") and name not in kinds and name not in (hints or {}) and len(completions) == 1:
+            name, word = completions[0], word.replace(word.partition("=")[0], f"--{completions[0]}", 1)  # an abbreviation
         if not word.startswith("--"):
             words.append(word)
         elif name not in kinds:

@@ -1,0 +1,56 @@
+"""A GPU that is only a mark on CPU memory, with CUDA's rules about mixing devices."""
+
+import torch
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
+UNCHECKED = {"copy_", "_parse_to", "_has_compatible_shallow_copy_type", "__set__"}
+
+
+def on_gpu(tensor):
+    with torch._C.DisableTorchFunction():
+        return getattr(tensor.untyped_storage(), "on_gpu", False)
+
+
+def tensors(*values):
+    return [leaf for leaf in tree_leaves(values) if isinstance(leaf, torch.Tensor)]
+
+
+def marked(result, gpu):
+    for tensor in tensors(result) if gpu else ():
+        tensor.untyped_storage().on_gpu = True
+    return result
+
+
+class PretendGpu(TorchFunctionMode):
+    """Raises where CUDA would: on mixed devices, and on numpy() of a tensor that is not on the CPU."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = dict(kwargs or {}), getattr(function, "__name__", "")
+        if function == torch.Tensor.device.__get__:
+            return CUDA if on_gpu(args[0]) else CPU
+        if name in UNCHECKED:
+            return function(*args, **kwargs)
+        if name in ("to", "cpu"):
+            return self.move(name, args[0], args[1:], kwargs)
+        if name in ("numpy", "__array__") and on_gpu(args[0]):
+            raise TypeError("cannot convert a GPU tensor to numpy")
+        if kwargs.get("device") is not None:
+            return marked(function(*args, **kwargs | {"device": CPU}), torch.device(kwargs["device"]).type == "cuda")
+        inputs = tensors(args[0] if name == "__deepcopy__" else args, kwargs)
+        if name in ("__getitem__", "__setitem__"):
+            indices = tensors(args[1])
+            inputs = [args[0], *filter(on_gpu, indices), *(tensors(args[2:]) if indices else ())]  # with slices alone, a copy
+        gpu = any(map(on_gpu, inputs))
+        if gpu and any(not on_gpu(tensor) and tensor.ndim for tensor in inputs):
+            raise RuntimeError(f"{name} mixes tensors on the GPU and the CPU")
+        return marked(function(*args, **kwargs), gpu)
+
+    def move(self, name, tensor, args, kwargs):
+        copy = kwargs.pop("copy", False)
+        device, dtype = (CPU, None) if name == "cpu" else torch._C._nn._parse_to(*args, **kwargs)[:2]
+        if args and isinstance(args[0], torch.Tensor):
+            device = CUDA if on_gpu(args[0]) else CPU
+        gpu = on_gpu(tensor) if device is None else device.type == "cuda"
+        return marked(tensor.to(dtype or tensor.dtype, copy=copy or gpu != on_gpu(tensor)), gpu)

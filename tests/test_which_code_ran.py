@@ -1,0 +1,85 @@
+"""A run records its code, and no other code passes for it."""
+
+import hashlib
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from conftest import TINY, TINY_RUNS, contents, edited_copy, every_script, read_config, train
+
+from cleanmeta import mtsac_mt as sac
+
+COMMENT = "import copy\n", "import copy  # mine\n"
+
+
+def run_copy(copy, flags, folder, *more):
+    return copy.train(copy.parse_args([*flags, "--run-dir", str(folder), *map(str, more)]))
+
+
+def test_a_run_holds_its_script_and_loads_without_a_word(finished, capsys):
+    source = Path(sac.__file__).read_bytes()
+    assert (finished / "script.py").read_bytes() == source
+    assert read_config(finished)["run"]["script_sha256"] == hashlib.sha256(source).hexdigest()
+    sac.load_agent(finished)
+    assert capsys.readouterr() == ("", "")
+
+
+@every_script
+def test_weights_that_other_code_trained_are_refused(script, tmp_path):
+    other_activation = (
+        "\n__all__ =",
+        "\nnn = SimpleNamespace(**vars(nn) | {'ReLU': lambda *_, **__: torch.nn.Tanh()})\n__all__ =",
+    )
+    copy = edited_copy(script, tmp_path / "tanh.py", other_activation)
+    run_copy(copy, TINY_RUNS[script], tmp_path / "run", "--total-timesteps", 1)
+    with pytest.raises(script.Refusal, match=f"actions differ.*--script {tmp_path / 'run/script.py'}"):
+        script.load_agent(tmp_path / "run")
+    assert copy.load_agent(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        ("15 * (item - hand)", "16 * (item - hand)"),
+        ("100 * (hand - previous", "90 * (hand - previous"),
+        ("self.steps % self.action_repeat == 0", "self.steps % 2 == 0"),
+        ("args.actor_width, 2 * ACTION_DIM", "2 * args.actor_width, 2 * ACTION_DIM"),
+        ("    borrow: Fraction = 0.4", "    borrowing: Fraction = 0.4"),
+    ],
+    ids=["feature", "movement", "action repeat", "width", "setting"],
+)
+def test_any_change_to_acting_is_noticed(finished, tmp_path, edit):
+    copy = edited_copy(sac, tmp_path / "mine.py", edit)
+    with pytest.raises(copy.Refusal, match="--script .*script.py"):
+        copy.load_agent(finished)
+
+
+def test_other_code_with_equal_actions_gets_one_line(finished, tmp_path, capsys):
+    obs = np.ones((1, 41))
+    agent = edited_copy(sac, tmp_path / "mine.py", COMMENT).load_agent(finished)
+    assert np.array_equal(agent.eval_action(obs), sac.load_agent(finished).eval_action(obs))
+    (line,) = capsys.readouterr().err.splitlines()
+    assert "Another version" in line
+
+
+def test_resuming_with_a_changed_script_says_so_and_records_both(finished, tmp_path, capsys):
+    run, copy = shutil.copytree(finished, tmp_path / "run"), edited_copy(sac, tmp_path / "mine.py", COMMENT)
+    before = contents(run)
+    run_copy(copy, TINY, run)
+    assert "differs from the one that trained" in capsys.readouterr().err and contents(run) == before
+    for budget in (880, 960):
+        run_copy(copy, TINY, run, "--total-timesteps", budget)
+    assert capsys.readouterr().err.count("differs from the one that trained") == 1
+    code = [(part["sha256"], part["from_step"]) for part in read_config(run)["run"]["code"]]
+    assert code == [(sac.SOURCE_SHA256, 0), (copy.SOURCE_SHA256, 800)]
+    assert {path.read_bytes() for path in run.glob("script*.py")} == {sac.SOURCE, copy.SOURCE}
+
+
+def test_a_checkpoint_that_does_not_fit_the_code_is_refused(finished, tmp_path, monkeypatch):
+    run, mlp = shutil.copytree(finished, tmp_path / "run"), sac.mlp
+    before = contents(run)
+    monkeypatch.setattr(sac, "mlp", lambda inputs, width, *rest: mlp(inputs, 2 * width, *rest))
+    with pytest.raises(sac.Refusal, match="does not fit this script"):
+        train(run, "--total-timesteps", 880)
+    assert contents(run) == before
