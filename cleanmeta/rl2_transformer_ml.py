@@ -5,7 +5,8 @@
     python cleanmeta/rl2_transformer_ml.py --benchmark ml45 --preset reference --device cuda --compile --amp
 
 The agent sees no task label and no goal. It plays a trial of k episodes on one goal, and works out what is wanted from
-its own observations, actions and rewards. An actor and critics share one sequence model, and learn off-policy.
+its own observations, actions and rewards. An actor and critics share one transformer, which attends to the whole
+trial, and learn off-policy. Some episodes hide their rewards, so that the agent must act on what it remembers.
 
 Training goes in rounds. A round plays one trial in every environment, learning meanwhile, and then adds those trials
 to the replay. All that shapes learning comes first, and ends with `train`.
@@ -18,7 +19,6 @@ import errno
 import functools
 import gc
 import hashlib
-import inspect
 import io
 import json
 import math
@@ -114,10 +114,10 @@ class Args(Settings):
 
     benchmark: str = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: tuple[str, ...] = ()  # held out; by default the benchmark's, or for --tasks other goals of those tasks
-    total_timesteps: Count = 4_500_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 2_500_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 2  # a round has this many trials for each task, on average
-    eval_every: CountOrZero = 450_000  # steps between evaluations; 0 for none but the final one
+    eval_every: CountOrZero = 500_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 2  # goals per task in those evaluations
     protocol: Literal["trial", "official"] = "trial"  # score the last of k episodes, or 3 without rewards after 10
     # --- begin common block: flags ---
@@ -146,7 +146,8 @@ class Args(Settings):
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
     k: Few = 3  # episodes in a trial
     features: Literal["relative", "raw"] = "relative"  # relative positions and movements, or standardised observations
-    summary: bool = True  # add to each token where the trial's best reward came, and which movements raise the reward
+    blind_trials: Fraction = 0.75  # the share of training trials whose last episode hides its rewards from the agent
+    summary: bool = False  # hand-made memory: tell each token where the best reward came, and which movements raise it
     hide_rl2s: bool = False  # hide the previous action and reward, from the summary too
     show_goal: bool = False  # show the goal, which makes the result an upper bound
     action_repeat: Horizon = 3  # steps for which each action is held
@@ -158,10 +159,11 @@ class Args(Settings):
 
     # Networks
     traj_encoder: Literal["transformer", "rnn", "ff"] = "transformer"  # a causal transformer, a GRU, or no memory
-    max_seq_len: Annotated[int, (1, 32_000), COUNT_SYNTAX] = 4  # actions in a window, and tokens attended to
-    memory_size: Width = 32  # the sequence model's width
+    context: Literal["trial", "window"] = "trial"  # the transformer attends to the whole trial, or to a window's length
+    max_seq_len: Annotated[int, (1, 32_000), COUNT_SYNTAX] = 4  # actions in a window, the stretch that is learned from
+    memory_size: Width = 64  # the sequence model's width
     memory_layers: Few = 1  # the sequence model's layers
-    attention_heads: Few = 4  # heads in each attention layer
+    attention_heads: Few = 8  # heads in each attention layer
     token_layers: tuple[Width, ...] = ()  # widths of the hidden layers between a token and the sequence model
     actor_width: Width = 128  # units in each of the actor's two hidden layers
     critic_width: Width = 256  # units in each of a critic's two hidden layers
@@ -176,6 +178,8 @@ class Args(Settings):
     value_span: Literal["episode", "trial"] = "episode"  # whether a value counts the rewards of the trial's later episodes
     targets: Literal["distribution", "two-hot"] = "distribution"  # learn the return's distribution, or its mean
     log_rewards: Fraction = 0.5  # the share of the reward that is put on a log scale, which makes faint rewards count
+    hindsight_weight: NonNegative = 3.0  # of the loss for predicting the pose at the trial's best reward
+    hindsight_span: Literal["trial", "past"] = "trial"  # seek that reward in the whole trial, or in what was seen so far
     batch_size: BatchSize = 64  # windows in a batch
     steps_per_update: Annotated[float, (1e-3, 1e13)] = 40.0  # environment steps for each update
     policy_frequency: Count = 2  # updates for each one that also trains the actor and moves the targets
@@ -186,6 +190,12 @@ class Args(Settings):
     max_grad_norm: NonNegative = 0.0  # the longest gradient; 0 for no limit
     alpha: NonNegative = 0.01  # every task's first entropy temperature; 0 for no entropy bonus
     target_entropy: Annotated[float, (-100, 2.77)] = -2.0  # the policy entropy that the temperatures aim for
+
+    # Adapting, after training
+    retry_noise: NonNegative = 0.5  # how far the agent shifts its state, to try something else after a poor episode
+    finetune_updates: CountOrZero = 100  # updates between two episodes, for load_agent(finetune=True)
+
+    unrecorded = dict(context="window", blind_trials=0.0, hindsight_weight=0.0, retry_noise=0.0)  # in an older config.json
 
 
 def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
@@ -200,12 +210,13 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             | dict(agent_type="multitask", gammas=(0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999), n_step=1, value_span="trial")
             | dict(targets="two-hot", log_rewards=0.0, batch_size=24, steps_per_update=12, policy_frequency=1, tau=0.003)
             | dict(learning_rate=5e-4, warmup_updates=500, weight_decay=1e-3, max_grad_norm=2.0, alpha=0.0)
+            | dict(context="window", blind_trials=0.0, hindsight_weight=0.0, retry_noise=0.0)
         )
     if num_tasks > 10:
         sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
-        return dict(total_timesteps=5_500_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
-    if num_tasks == 1:
-        return dict(total_timesteps=150_000, envs_per_task=10, eval_every=50_000, eval_goals=5)
+        return dict(total_timesteps=7_000_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
+    if num_tasks == 1:  # with hindsight over the trial, it would learn the task's 50 goals by heart
+        return dict(total_timesteps=400_000, envs_per_task=10, eval_every=100_000, eval_goals=5, hindsight_span="past")
     return dict(envs_per_task=math.ceil(20 / num_tasks))
 
 
@@ -285,14 +296,16 @@ def summarise(
 def make_tokens(
     history: np.ndarray, obs: np.ndarray, action: np.ndarray, reward: np.ndarray, first: np.ndarray, args: Args
 ) -> Tensor:
-    """(rows, token). `reward` is the mean while `action` was held, and `first` marks an episode's first observation."""
-    obs, reward = obs.copy(), bounded(reward, args)
+    """(rows, token). `reward` is the mean while `action` was held, or NaN if none was given. `first` marks a reset."""
+    blind = np.isnan(reward) & ~first & (args.blind_trials > 0)
+    obs, reward = obs.copy(), bounded(np.nan_to_num(reward), args)
+    rewarded = ~first & ~blind
     if args.hide_rl2s:
         action, reward = np.zeros_like(action), np.zeros_like(reward)
     if not args.show_goal:
         obs[:, GOAL] = 0
     log_reward = np.log1p(reward.clip(0) / FAINT_REWARD)  # far from the goal, rewards differ only in their logarithms
-    gain = (log_reward - history["log_reward"]) * (history["comparable"] & ~first)
+    gain = (log_reward - history["log_reward"]) * (history["comparable"] & rewarded)
     parts = [first, action, reward] if args.features == "raw" else [first, action, reward / 5, log_reward / 3 - 2]
     if args.features == "relative":
         parts += [np.arcsinh(100 * gain) / 2]
@@ -305,7 +318,9 @@ def make_tokens(
         parts += [history["best_log_reward"] / 3 - 2]
         if not args.show_goal:  # the best guess at it
             obs[:, GOAL] = history["best_pose"][:, ITEM]
-    history["log_reward"], history["comparable"] = log_reward, ~first
+    if args.blind_trials:
+        parts += [blind]
+    history["log_reward"], history["comparable"] = log_reward, rewarded
     return torch.from_numpy(np.column_stack([extract_features(obs, args.features), *parts]))
 
 
@@ -396,11 +411,17 @@ class SequenceModel(nn.Module):
     def __init__(self, args: Args) -> None:
         super().__init__()
         size, self.standardise = token_size(args), args.features == "raw"
-        layer = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "ff": FeedForwardLayer}[args.traj_encoder]
         self.embed, self.norm = mlp(size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
-        self.layers = cast(Any, nn.ModuleList(layer(args) for _ in range(args.memory_layers)))
+        self.layers = cast(Any, nn.ModuleList(self.make_layer(args) for _ in range(args.memory_layers)))
         self.memory_shape, self.state_size = (args.memory_layers, *self.layers[0].memory_shape), args.memory_size + size
         self.register_buffer("moments", torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, size))  # mean, mean square, count
+
+    def make_layer(self, args: Args) -> nn.Module:
+        return {"transformer": AttentionLayer, "rnn": RecurrentLayer, "ff": FeedForwardLayer}[args.traj_encoder](args)
+
+    def with_room(self, memory: Tensor, length: int) -> Tensor:
+        """`memory`, or a larger copy of it, fit for trials of `length` tokens."""
+        return memory
 
     def track(self, trials: Tensor) -> None:
         """Adds the tokens of new trials to the statistics that standardise raw features."""
@@ -415,7 +436,8 @@ class SequenceModel(nn.Module):
         std = (mean_square - mean.square()).clamp(min=0).sqrt()
         return (tokens - mean) / std.masked_fill(std <= 0.01, 1)
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, trial: Any = None, position: Any = None) -> Tensor:
+        """These layers see the window alone, and so need neither its trial nor its position there."""
         tokens = self.scaled(tokens)
         x = self.embed(tokens)
         for layer in self.layers:
@@ -428,6 +450,102 @@ class SequenceModel(nn.Module):
         for layer, layer_memory in zip(self.layers, memory.unbind(1), strict=True):
             x = layer.step(x, layer_memory, count)
         return torch.cat([self.norm(x), tokens], -1)
+
+
+RECENT_TOKENS = 8
+
+
+def attend(query: Tensor, tokens: Tensor, bias: Tensor) -> Tensor:
+    """Mixes `tokens` (batch, keys, token) for each query (batch, steps, heads, token). `bias` is added to the logits."""
+    logits = (query.flatten(1, 2) @ tokens.mT).unflatten(1, query.shape[1:3]) + bias  # (batch, steps, heads, keys)
+    logits = F.threshold(logits - logits.detach().amax(-1, keepdim=True), -20, -math.inf)  # denormal weights are slow
+    return (logits.softmax(-1).flatten(1, 2) @ tokens).view_as(query)
+
+
+class TrialAttentionLayer(nn.Module):
+    """Half the heads look at the last few tokens. The others recall from the whole trial, and favour high rewards.
+
+    Keys and values are the tokens themselves: their linear maps are folded into `query` and `output`. So only the
+    window's tokens pass through any weights, and a long context is cheap.
+    """
+
+    slopes: Tensor
+    reward_axis: Tensor
+    memory_shape: tuple[int, ...] = ()  # the layers share one memory
+
+    def __init__(self, args: Args) -> None:
+        super().__init__()
+        width, heads, size = args.memory_size, args.attention_heads, token_size(args)
+        self.query = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, heads * size))
+        for weight in self.query[-1].parameters():
+            weight.data.mul_(0.1)
+        self.output, self.feed_forward = nn.Linear(heads * size, width), FeedForwardLayer(args)
+        self.register_buffer("slopes", 0.5 ** torch.arange(heads // 2), persistent=False)
+        # How much each recalling head favours the reward. They start from broad to all but an argmax.
+        self.log_greed = nn.Parameter(torch.linspace(math.log(10), math.log(300), heads - heads // 2))
+        reward_column = count_features(args.features) + 1 + ACTION_DIM + (1 if args.features == "relative" else 0)
+        self.register_buffer("reward_axis", torch.eye(size)[reward_column], persistent=False)
+
+    def look_back(self, query: Tensor, trial: Tensor, position: Tensor) -> Tensor:
+        """Each head has its own linear penalty on distance, as in ALiBi."""
+        index = position[:, :1] + torch.arange(1 - RECENT_TOKENS, position.shape[1], device=trial.device)  # (batch, keys)
+        recent = trial[torch.arange(len(trial), device=trial.device)[:, None], index.clamp(0, trial.shape[1] - 1)]
+        distance = (position[:, :, None] - index[:, None])[:, :, None]  # (batch, steps, 1, keys)
+        hidden = (distance < 0) | (distance >= RECENT_TOKENS) | (index < 0)[:, None, None]
+        return attend(query, recent, (-self.slopes[:, None] * distance).masked_fill(hidden, -math.inf))
+
+    def recall(self, query: Tensor, trial: Tensor, position: Tensor, unrewarded: Tensor) -> Tensor:
+        """Distance plays no part. Tokens that came with no reward count only while there are no others."""
+        sharpness = (position + 2).to(trial.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
+        query = (query + self.log_greed.exp()[:, None] * self.reward_axis) * sharpness[:, :, None, None]
+        future = torch.arange(trial.shape[1], device=trial.device) > position[:, :, None]  # (batch, steps, keys)
+        return attend(query, trial, torch.where(future, -math.inf, -1e4 * unrewarded[:, None])[:, :, None])
+
+    def forward(self, x: Tensor, trial: Tensor, position: Tensor, unrewarded: Tensor) -> Tensor:
+        size = trial.shape[-1]
+        query = self.query(x).unflatten(-1, (-1, size)).to(trial.dtype) / math.sqrt(size)  # (batch, steps, heads, token)
+        near, far = query.split([len(self.slopes), len(self.log_greed)], 2)
+        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # bfloat16 cannot tell close rewards apart
+            mixed = torch.cat([self.look_back(near, trial, position), self.recall(far, trial, position, unrewarded)], 2)
+        return self.feed_forward(x + self.output(mixed.flatten(2)))
+
+
+class TrialTransformer(SequenceModel):
+    """Its context is the trial so far, in learning as in acting. Its memory is the trial's tokens."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        self.memory_shape = 0, token_size(args)
+        self.first_column, self.has_blind_column = count_features(args.features), args.blind_trials > 0
+
+    def make_layer(self, args: Args) -> nn.Module:
+        return TrialAttentionLayer(args)
+
+    def with_room(self, memory: Tensor, length: int) -> Tensor:
+        return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
+
+    def forward(self, tokens: Tensor, trial: Any = None, position: Any = None) -> Tensor:
+        """The window `tokens` stands at `position` (batch, steps) in `trial` (batch, length, token)."""
+        unrewarded = trial[..., self.first_column]  # the reward beside a reset was earned somewhere else
+        if self.has_blind_column:
+            unrewarded = unrewarded + trial[..., -1]
+        tokens, trial = self.scaled(tokens), self.scaled(trial)
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x, trial, position, unrewarded)
+        return torch.cat([self.norm(x), tokens], -1)
+
+    def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        memory[torch.arange(len(tokens), device=tokens.device), count] = tokens
+        return self(tokens[:, None], memory[:, : int(count.max()) + 1], count[:, None])[:, 0]
+
+
+def attends_to_trial(args: Args) -> bool:
+    return args.traj_encoder == "transformer" and args.context == "trial"
+
+
+def make_model(args: Args) -> SequenceModel:
+    return TrialTransformer(args) if attends_to_trial(args) else SequenceModel(args)
 
 
 class SquashedGaussian(NamedTuple):
@@ -536,6 +654,15 @@ class Batch(NamedTuple):
     reward: Tensor  # (batch, steps) as --log-rewards shapes it
     valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
     task: Tensor  # (batch,) picks the temperature; no network sees it
+    trial: Any = None  # (batch, length, token) all of each window's trial, for --context trial
+    position: Any = None  # (batch, steps + 1) where the window's tokens stand in it
+    to_best: Any = None  # (batch, steps, 7) from the pose to that at the trial's best reward, for --hindsight-weight
+
+
+def shaped_reward(reward: Tensor, args: Args) -> Tensor:
+    reward = bounded(reward, args)
+    log_reward = (100 * reward.clamp(min=0)).log1p() * (MAX_REWARD / math.log1p(100 * MAX_REWARD))  # also from 0 to 10
+    return reward.lerp(log_reward, args.log_rewards)
 
 
 class Replay(EpisodeStore):
@@ -550,6 +677,8 @@ class Replay(EpisodeStore):
             "reward": (self.length,),  # the mean over the steps for which the action was held
             "task": (),
         }
+        if args.hindsight_weight:
+            shapes["to_best"] = (self.length, POSE)
         super().__init__(args.buffer_size // (args.k * args.episode_length), shapes, device)
         self.offsets = torch.arange(min(args.max_seq_len, self.length) + 1, device=device)
         self.usable = torch.ones(self.length, device=device)
@@ -571,14 +700,16 @@ class Replay(EpisodeStore):
         start = torch.randint_like(slot, 1 - steps, self.length)
         index = start.clamp(min=0) + self.offsets  # (batch, steps + 1)
         inside, step = index[:, :-1] < (start + steps).clamp(max=self.length), index[:, :-1].clamp(max=self.length - 1)
-        reward = bounded(self.arrays["reward"][slot, step], self.args)
-        log_reward = (100 * reward.clamp(min=0)).log1p() * (MAX_REWARD / math.log1p(100 * MAX_REWARD))  # also from 0 to 10
+        position = index.clamp(max=self.length)
         return Batch(
-            self.arrays["tokens"][slot, index.clamp(max=self.length)],
+            self.arrays["tokens"][slot, position],
             self.arrays["action"][slot, step],
-            reward.lerp(log_reward, self.args.log_rewards),
+            shaped_reward(self.arrays["reward"][slot, step], self.args),
             inside * self.usable[step],
             self.arrays["task"][slot[:, 0]].long(),
+            self.arrays["tokens"].index_select(0, slot[:, 0]) if attends_to_trial(self.args) else None,
+            position,
+            self.arrays["to_best"][slot, step] if self.args.hindsight_weight else None,
         )
 
 
@@ -666,19 +797,26 @@ def actor_loss(
     return reduced(loss, batch, reduction), log_prob.detach()
 
 
+def hindsight_loss(guess: Tensor, batch: Batch) -> Tensor:
+    """(batch, steps), from a `guess` at `batch.to_best`. Guessing well takes both inference and recall."""
+    target = (40 * batch.to_best).asinh()  # the last centimetres matter most
+    return F.smooth_l1_loss(guess.float(), target, reduction="none").mean(-1)
+
+
 class Learner(nn.Module):
     """The networks, their optimiser, and the update."""
 
-    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
+    def __init__(self, num_tasks: int, args: Args, replay: "Replay | Practice", device: torch.device) -> None:
         super().__init__()
         self.args, self.replay, self.updates = args, replay, 0
-        self.model = SequenceModel(args)
+        self.model = make_model(args)
         self.actor, self.critics = Actor(self.model.state_size, args), Critics(self.model.state_size, args)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
+        self.hindsight = nn.Linear(args.memory_size, POSE) if args.hindsight_weight else nn.Identity()
         self.to(device)
-        self.weights = [*self.model.parameters(), *self.actor.parameters(), *self.critics.parameters()]
+        self.weights = [w for network in (self.model, self.actor, self.critics, self.hindsight) for w in network.parameters()]
         self.head_weights: list[Tensor] = [*self.critics.parameters()]
         self.target_weights: list[Tensor] = [*self.target_critics.parameters()]
         if args.targets == "two-hot":  # only these use the target actor
@@ -694,9 +832,12 @@ class Learner(nn.Module):
         self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
         self.latest = torch.zeros(4, device=device)  # read once a round, because reading waits for the GPU
 
+    def states(self, batch: Batch) -> Tensor:
+        return self.model(batch.tokens, batch.trial, batch.position)
+
     def _losses(self, batch: Batch, train_actor: bool) -> tuple[Tensor, Tensor]:
         """The total loss, and figures to log."""
-        args, states, weights = self.args, self.model(batch.tokens), ACTOR_WEIGHTS[self.args.agent_type]
+        args, states, weights = self.args, self.states(batch), ACTOR_WEIGHTS[self.args.agent_type]
         with torch.no_grad():
             if args.targets == "distribution":
                 returns, probs = target_distribution(self.actor, self.target_critics, states[:, 1:], batch, args.n_step)
@@ -709,6 +850,9 @@ class Learner(nn.Module):
         loss = critic_loss(self.critics, states[:, :-1], batch, label, "none")
         figures = [valid_mean(loss, batch), valid_mean(target[..., -1], batch)]
         total = CRITIC_WEIGHT * figures[0]
+        if args.hindsight_weight:
+            loss = hindsight_loss(self.hindsight(states[:, :-1, : args.memory_size]), batch)
+            total = total + args.hindsight_weight * valid_mean(loss, batch)
         if train_actor:
             log_alpha = self.log_alpha[batch.task]
             alpha = args.alpha * log_alpha.detach().exp()
@@ -763,21 +907,32 @@ def exploration_std(progress: float, trial_fraction: float) -> float:
     return first + (last - first) * trial_fraction
 
 
+def pose_of(obs: np.ndarray) -> np.ndarray:
+    return obs[:, :POSE] * [1, 1, 1, 0.1, 1, 1, 1]  # all in metres: the gripper opens by 10 cm
+
+
 class Trials:
     """A round's trials while they are played: what the learner remembers of each, and what will join the replay."""
 
-    def __init__(self, task_ids: np.ndarray, learner: Learner) -> None:
-        rows, self.learner, self.args, self.index = len(task_ids), learner, learner.args, 0
+    def __init__(self, task_ids: np.ndarray, learner: Learner, replay: Replay) -> None:
+        rows, args = len(task_ids), learner.args
+        self.learner, self.args, self.length, self.index = learner, args, replay.length, 0
         self.history = np.zeros(rows, HISTORY)
-        self.memory = torch.zeros(rows, *learner.model.memory_shape, device=learner.latest.device)
+        memory = torch.zeros(rows, *learner.model.memory_shape, device=learner.latest.device)
+        self.memory = learner.model.with_room(memory, self.length)
         self.action, self.reward = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows)
         self.noise, self.boldness = torch.randn(rows, ACTION_DIM), torch.rand(rows, 1)
-        self.arrays = {name: torch.zeros(rows, *array.shape[1:]) for name, array in learner.replay.arrays.items()}
+        self.blind = np.zeros(rows, bool)  # in the last episode
+        if args.blind_trials and args.k > 1:
+            self.blind = torch.rand(rows).numpy() < args.blind_trials
+        self.poses, self.best_poses = np.zeros((2, rows, self.length + 1, POSE))  # the second at the best reward so far
+        self.best_reward = np.full(rows, -np.inf)
+        self.arrays = {name: torch.zeros(rows, *array.shape[1:]) for name, array in replay.arrays.items()}
         self.arrays["task"][:] = torch.from_numpy(task_ids)
 
     def observe(self, obs: np.ndarray, first: bool) -> Tensor:
         tokens = make_tokens(self.history, obs, self.action, self.reward, np.full(len(obs), first), self.args)
-        self.arrays["tokens"][:, self.index] = tokens
+        self.arrays["tokens"][:, self.index], self.poses[:, self.index] = tokens, pose_of(obs)
         return self.arrays["tokens"][:, self.index]
 
     @torch.no_grad()
@@ -787,15 +942,26 @@ class Trials:
         self.noise = correlated(self.noise, torch.randn_like(self.noise), args)
         action = learner.actor(state).sample(self.noise[:, None].to(device))[0][:, -1].cpu()
         if args.exploration_steps:
-            std = self.boldness * exploration_std(env_steps / args.exploration_steps, self.index / learner.replay.length)
+            std = self.boldness * exploration_std(env_steps / args.exploration_steps, self.index / self.length)
             action = (action + std * torch.randn_like(action)).clamp(-1, 1)
         return action
 
-    def add(self, action: Tensor, reward: np.ndarray) -> None:
-        self.action, self.reward = action.numpy(), reward
+    def add(self, action: Tensor, next_obs: np.ndarray, reward: np.ndarray) -> None:
+        """A blind episode's rewards stay out of the tokens. The critics still learn from them."""
+        in_last_episode = self.index >= self.length - self.length // self.args.k
+        self.action, self.reward = action.numpy(), np.where(self.blind & in_last_episode, np.nan, reward)
         self.arrays["action"][:, self.index] = action
         self.arrays["reward"][:, self.index] = torch.from_numpy(reward)
+        better = (reward if self.args.hindsight_span == "trial" else self.reward) > self.best_reward
+        self.best_reward[better] = reward[better]
+        self.best_poses[:, self.index + 1] = np.where(better[:, None], pose_of(next_obs), self.best_poses[:, self.index])
         self.index += 1
+
+    def finish(self, last_obs: np.ndarray) -> dict[str, Tensor]:
+        self.observe(last_obs, first=False)  # the true last observation, to bootstrap from
+        self.best_poses[:, 0] = self.poses[:, 0]
+        best = self.best_poses[:, -1:] if self.args.hindsight_span == "trial" else self.best_poses[:, :-1]
+        return self.arrays | {"to_best": torch.from_numpy(best - self.poses[:, :-1])}
 
 
 class Curriculum:
@@ -823,6 +989,32 @@ class Curriculum:
         return {"success": torch.from_numpy(self.success), "steps": torch.from_numpy(self.steps)}
 
 
+class Retries:
+    """After poor episodes, shifts the sequence model's output for a whole episode, and so changes what the agent tries."""
+
+    def __init__(self, rows: int, args: Args) -> None:
+        self.args, self.episodes = args, np.zeros(rows, int)
+        self.shift, self.best_shift = np.zeros((2, rows, args.memory_size))
+        self.best_score, self.best_peak = np.full(rows, -np.inf), np.zeros(rows)
+        self.total, self.peak = np.zeros((2, rows))  # of this episode's rewards, as shares of the largest possible
+
+    def add(self, reward: np.ndarray) -> None:
+        share = (bounded(reward, self.args) / MAX_REWARD).clip(0, 1)
+        self.total, self.peak = self.total + share, np.maximum(self.peak, share)
+
+    def end_episode(self, row: int, steps: int) -> bool:
+        """Chooses the next shift: the lower the best episode's peak, the newer. Returns whether this one was the best."""
+        score = (self.peak[row] + self.total[row] / max(steps, 1)) / 2
+        is_best = bool(score > self.best_score[row])
+        if is_best:
+            self.best_score[row], self.best_peak[row], self.best_shift[row] = score, self.peak[row], self.shift[row]
+        self.episodes[row] += 1
+        if not self.args.hide_rl2s:
+            fresh = self.args.retry_noise * np.random.RandomState(self.episodes[row]).normal(size=self.args.memory_size)
+            self.shift[row] = self.best_peak[row] * self.best_shift[row] + (1 - self.best_peak[row]) * fresh
+        return is_best
+
+
 class Agent:
     """The policy behind `metaworld.evaluation.MetaLearningAgent`. It holds each action for `action_repeat` calls."""
 
@@ -843,6 +1035,7 @@ class Agent:
         self.memory = torch.zeros(rows, *self.model.memory_shape, dtype=torch.float64)
         self.count, self.steps, self.held = np.zeros((3, rows), int)  # the trial's actions, the episode's steps, the action's
         self.rewards = np.zeros(rows)  # since the action began
+        self.retries = Retries(rows, self.args)
 
     def _expect(self, rows: int) -> None:
         if not len(self.steps):
@@ -853,52 +1046,192 @@ class Agent:
     def reset(self, env_mask: np.ndarray) -> None:
         """These rows begin an episode, and keep their memory."""
         self._expect(len(env_mask))
-        self.steps[np.asarray(env_mask, bool)] = 0
+        rows = np.asarray(env_mask, bool)
+        self.steps[rows] = self.retries.total[rows] = self.retries.peak[rows] = 0
 
-    def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        """(batch, 39) to (batch, 4)."""
+    def _remember(self, obs: np.ndarray, due: np.ndarray) -> Tensor:
+        """Adds a token to each trial that is `due` an action, and returns their states."""
+        self.memory = self.model.with_room(self.memory, self.count.max() + 1)
+        rows: Any = slice(None) if len(due) == len(obs) else due  # a slice spares a copy of the memory
+        history, memory = self.history[rows], self.memory[rows]
+        reward = np.where(self.held[rows] > 0, self.rewards[rows] / self.held[rows].clip(1), np.nan)
+        tokens = make_tokens(history, obs[rows], self.actions[rows], reward, self.steps[rows] == 0, self.args)
+        state = self.model.step(tokens, memory, torch.from_numpy(self.count[rows]))
+        self.history[rows], self.memory[rows], self.rewards[rows], self.held[rows] = history, memory, 0, 0
+        return state
+
+    def _shifted(self, state: Tensor, rows: np.ndarray, scored: bool) -> Tensor:
+        shift = torch.from_numpy((self.retries.best_shift if scored else self.retries.shift)[rows])
+        return state + F.pad(shift, (0, state.shape[1] - shift.shape[1]))
+
+    def _choose(self, state: Tensor, rows: np.ndarray, scored: bool) -> Tensor:
+        policy = self.actor(self._shifted(state, rows, scored))
+        return policy.sample(self.noise[self.count[rows] % len(self.noise)][:, None])[0][:, -1]
+
+    def _act(self, observations: np.ndarray, scored: bool) -> np.ndarray:
         obs = np.asarray(observations, np.float64)
-        if obs.ndim != 2 or obs.shape[1] != OBS_DIM:
+        # Meta-World's recurrent_info_in_obs appends an action, a reward and a flag. They are ignored.
+        if obs.ndim != 2 or obs.shape[1] not in (OBS_DIM, OBS_DIM + ACTION_DIM + 2):
             raise ValueError(f"expected rows of {OBS_DIM} numbers, got shape {obs.shape}")
         self._expect(len(obs))
-        if len(due := np.flatnonzero(self.steps % self.args.action_repeat == 0)):
-            history, memory, count = self.history[due], self.memory[due], torch.from_numpy(self.count[due])
-            reward = self.rewards[due] / self.held[due].clip(1)
-            tokens = make_tokens(history, obs[due], self.actions[due], reward, self.steps[due] == 0, self.args)
-            policy = self.actor(self.model.step(tokens, memory, count))
-            self.actions[due] = policy.sample(self.noise[count % len(self.noise), None])[0][:, -1].numpy()
-            self.history[due], self.memory[due], self.rewards[due], self.held[due] = history, memory, 0, 0
+        due = np.flatnonzero(self.steps % self.args.action_repeat == 0)
+        if len(due):
+            self.actions[due] = self._choose(self._remember(obs[:, :OBS_DIM], due), due, scored).numpy()
             self.count[due] += 1
         self.steps += 1
         return self.actions.copy()
 
+    def eval_action(self, observations: np.ndarray) -> np.ndarray:
+        """(batch, 39) to (batch, 4). It tries nothing new, and needs no rewards."""
+        return self._act(observations, scored=True)
+
     def adapt_action(self, observations: np.ndarray) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-        return self.eval_action(observations), {}
+        return self._act(observations, scored=False), {}
+
+    def _end_episode(self, row: int) -> None:
+        self.retries.end_episode(row, self.steps[row])
 
     def step(self, timestep: Any) -> None:
-        """Reports the outcome of the last call's actions. A reward that is never reported counts as 0."""
+        """Reports the outcome of the last call's actions."""
         self.rewards += timestep.reward
         self.held += 1
-        self.reset(np.logical_or(timestep.terminated, timestep.truncated))
+        self.retries.add(np.asarray(timestep.reward))
+        ended = np.logical_or(timestep.terminated, timestep.truncated)
+        for row in np.flatnonzero(ended).tolist():
+            self._end_episode(row)
+        self.reset(ended)
 
     def adapt(self) -> None:
-        """Adapting happens in `step`, so nothing is left to do."""
+        """Adapting happens as episodes are played, so nothing is left to do."""
+
+
+# Fine-tuning, for load_agent(finetune=True). Training uses none of it.
+
+FINETUNE_SETTINGS: dict[str, Any] = dict(batch_size=64, max_seq_len=4, tau=0.1, warmup_updates=20, hindsight_weight=0.0)
+GOOD_ENOUGH = 0.85  # an episode whose mean and peak rewards average this share of the largest ends the updates
+
+
+class Practice:
+    """One trial's own transitions. It holds the states that the agent acted on, in place of tokens."""
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.columns: dict[str, list[Any]] = {"state": [], "action": [], "rewards": [], "first": []}
+
+    def add(self, state: Tensor, action: Tensor, first: bool) -> None:
+        for column, value in zip(self.columns.values(), (state.float(), action.float(), [], first), strict=True):
+            column.append(value)
+
+    def plan(self) -> None:
+        self.state, self.action = torch.stack(self.columns["state"]), torch.stack(self.columns["action"])
+        means = [sum(rewards) / max(len(rewards), 1) for rewards in self.columns["rewards"]]
+        self.reward = shaped_reward(torch.tensor(means, dtype=torch.float32), self.args)
+        self.valid = 1 - torch.tensor([*self.columns["first"][1:], True]).float()  # not those that lead to a reset
+
+    def sample(self) -> Batch:
+        start = torch.randint(len(self.state), (self.args.batch_size, 1))
+        index = (start + torch.arange(self.args.max_seq_len + 1)).clamp(max=len(self.state) - 1)
+        step = index[:, :-1]
+        return Batch(self.state[index], self.action[step], self.reward[step], self.valid[step], torch.zeros_like(start[:, 0]))
+
+
+class Finetuner(Learner):
+    """One trial's own actor and critics. The sequence model stays as it is, so an update need not run it."""
+
+    replay: Practice
+
+    def __init__(self, weights: dict[str, Any], args: Args) -> None:
+        args = replace(args, compile=False, amp=False, **FINETUNE_SETTINGS)
+        with torch.random.fork_rng(devices=[]):
+            super().__init__(1, args, Practice(args), torch.device("cpu"))
+        for name in ("actor", "critics"):
+            getattr(self, name).load_state_dict(weights[name])
+            getattr(self, f"target_{name}").load_state_dict(weights[name])
+        self.best_actor, self.best_episode = copy.deepcopy(self.actor), 0
+        self.needs_updates = False  # before the next episode
+
+    def states(self, batch: Batch) -> Tensor:
+        return batch.tokens
+
+    def learn(self) -> None:
+        self.replay.plan()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no row depends on another, or on the caller
+            torch.default_generator.manual_seed(self.updates)
+            for _ in range(self.args.finetune_updates):
+                self.update()
+
+
+class FinetuningAgent(Agent):
+    """Also learns from each trial's own episodes, and in scored ones uses the actor that earned the most.
+
+    Episodes after the first rehearse a scored one: each starts from the first one's memory, and its rewards go to the
+    updates alone. So the weights are trained and chosen under the conditions in which they are scored.
+    """
+
+    def __init__(self, model: SequenceModel, actor: Actor, weights: dict[str, Any], args: Args) -> None:
+        self.weights = weights
+        super().__init__(model, actor, args)
+
+    def init(self, rows: int = 0) -> None:
+        super().init(rows)
+        self.tuners = [Finetuner(self.weights, self.args) for _ in range(rows)]
+        self.after_first: dict[int, tuple[Tensor, Any, int]] = {}  # by row: memory, history and count
+
+    def reset(self, env_mask: np.ndarray) -> None:
+        super().reset(env_mask)
+        for row in self.after_first.keys() & np.flatnonzero(env_mask).tolist():
+            memory, self.history[row], self.count[row] = self.after_first[row]
+            self.memory[row, : len(memory)], self.actions[row] = memory, 0
+
+    def _choose(self, state: Tensor, rows: np.ndarray, scored: bool) -> Tensor:
+        actions = []
+        for row, plain, shifted in zip(rows, state, self._shifted(state, rows, scored), strict=True):
+            tuner, first = self.tuners[row], bool(self.steps[row] == 0)
+            episode = tuner.best_episode if scored else self.retries.episodes[row]
+            if first and not scored and tuner.needs_updates:
+                tuner.learn()
+            noise = self.noise[(self.count[row] + 97 * episode) % len(self.noise)]  # each rehearsal has its own stretch
+            with torch.no_grad():
+                policy = (tuner.best_actor if scored else tuner.actor)(shifted.float())
+            actions.append(policy.sample(noise)[0][-1])
+            if not scored:
+                tuner.replay.add(plain, actions[-1], first)
+        return torch.stack(actions)
+
+    def _end_episode(self, row: int) -> None:
+        tuner, episode = self.tuners[row], self.retries.episodes[row]
+        if self.retries.end_episode(row, self.steps[row]):
+            tuner.best_actor, tuner.best_episode = copy.deepcopy(tuner.actor), episode
+        tuner.needs_updates = self.retries.best_score[row] < GOOD_ENOUGH
+        if not episode:
+            self.after_first[row] = self.memory[row].clone(), self.history[row].copy(), self.count[row]
+            self.retries.best_score[row] = -np.inf  # it saw its rewards, so it is no guide to a scored episode
+
+    def step(self, timestep: Any) -> None:
+        for tuner, reward in zip(self.tuners, timestep.reward, strict=True):
+            if tuner.replay.columns["rewards"]:
+                tuner.replay.columns["rewards"][-1].append(float(reward))
+        super().step(timestep)
+        rehearsing = list(self.after_first)
+        self.rewards[rehearsing] = self.held[rehearsing] = 0
 
 
 # Training
 
 
-def make_agent(weights: dict[str, Any], args: Args, num_tasks: int) -> Agent:
-    model = SequenceModel(args)
+def make_agent(weights: dict[str, Any], args: Args, num_tasks: int, finetune: bool = False) -> Agent:
+    model = make_model(args)
     actor = Actor(model.state_size, args)
     model.load_state_dict(weights["model"])
     actor.load_state_dict(weights["actor"])
-    return Agent(model, actor, args)
+    if finetune and "critics" not in weights:
+        raise Refusal("fine-tuning needs the critics, which this older policy.pt lacks; extend the run, or train a new one")
+    return FinetuningAgent(model, actor, weights, args) if finetune else Agent(model, actor, args)
 
 
-def load_agent(run_dir: str | Path) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
-    return RunFolder(run_dir).load_agent()
+def load_agent(run_dir: str | Path, finetune: bool = False) -> Agent:
+    """The policy of a run, on the CPU, from config.json and policy.pt. With `finetune` it also takes gradient steps."""
+    return RunFolder(run_dir).load_agent(finetune=finetune)
 
 
 def check_settings(args: Args, round_steps: int) -> None:
@@ -906,7 +1239,7 @@ def check_settings(args: Args, round_steps: int) -> None:
         raise Refusal(f"--buffer-size must hold one round of trials: raise it to {round_steps} or more")
     if not args.gammas:
         raise Refusal("--gammas needs at least one discount, for example --gammas 0.99")
-    if args.traj_encoder == "transformer" and args.memory_size % args.attention_heads:
+    if args.traj_encoder == "transformer" and args.context == "window" and args.memory_size % args.attention_heads:
         raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
 
 
@@ -920,11 +1253,11 @@ def train(args: Args) -> dict[str, Any]:
         curriculum = Curriculum(run.num_tasks, args, run.rng)
         run.keep(learner=learner, statistics=curriculum.arrays(), replay=ReplayFiles(replay))  # for resuming
 
-        for envs in run.rounds(model=learner.model, actor=learner.actor):  # evaluates and saves when due
+        for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics):  # evaluates and saves
             task_ids, learning = curriculum.plan(run.num_envs), replay.count > 0
             if learning:
                 replay.plan(curriculum.shares())
-            trials = Trials(task_ids, learner)
+            trials = Trials(task_ids, learner, replay)
             for episode in range(args.k):
                 obs = envs.reset(task_ids, same_goals=episode > 0)
                 for step in range(replay.length // args.k):
@@ -934,10 +1267,9 @@ def train(args: Args) -> dict[str, Any]:
                         for _ in run.updates_due(args.steps_per_update):  # while the workers simulate
                             learner.update()
                     obs, reward = envs.step_wait()
-                    trials.add(action, reward)
+                    trials.add(action, obs, reward)
                 run.log({f"charts/success_episode_{episode + 1}": envs.solved.mean()})
-            trials.observe(obs, first=False)  # the true last observation, to bootstrap from
-            replay.add(trials.arrays)
+            replay.add(trials.finish(obs))
             learner.model.track(trials.arrays["tokens"])
             curriculum.record(task_ids, envs.solved)
             run.log({f"steps/{name}": steps for name, steps in zip(run.task_names, curriculum.steps, strict=True)})
@@ -1367,8 +1699,8 @@ def fingerprint(env: Any) -> int:
 
 def lean_env(task: str, reward_function_version: str = "v2") -> Any:
     stock, version = env_dict.ALL_V3_ENVIRONMENTS[task], "v1" if reward_function_version == "v1" else "v2"
-    parts = [stock, *(function for _, function in inspect.getmembers(stock, inspect.isfunction))]
-    if any(not part.__module__.startswith(("metaworld.", "gymnasium.")) for part in parts):
+    parts = [stock, *(value for cls in (stock, SawyerXYZEnv) for value in vars(cls).values() if callable(value))]
+    if not all(part.__module__.startswith("metaworld.") for part in parts):
         return stock(reward_function_version=version)  # someone has patched it, and a copy would lose that
     inherited = stock._gripper_caging_reward is SawyerXYZEnv._gripper_caging_reward
     overrides = {"_gripper_caging_reward": lean_copy(SawyerXYZEnv)._gripper_caging_reward} if inherited else {}

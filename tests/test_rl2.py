@@ -12,7 +12,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 
 CPU = torch.device("cpu")
 PRESETS = ["fast", "reference"]
-ENCODERS = ["transformer", "rnn", "ff"]
+MODELS = [{"context": "trial"}, {"context": "window"}, {"traj_encoder": "rnn"}, {"traj_encoder": "ff"}]
 
 
 def small(preset="fast", **changes):
@@ -51,14 +51,16 @@ def test_a_reference_token_is_the_observation_a_reset_flag_and_the_previous_acti
 
 def test_the_summary_finds_the_slope_of_the_log_reward():
     hands, slope = np.random.default_rng(0).uniform(0, 0.03, (30, 3)), np.array([4.0, -2, 0])
-    _, history = walk(small(action_repeat=1), hands, np.exp(hands @ slope), np.arange(30) == 0)
+    _, history = walk(small(action_repeat=1, summary=True), hands, np.exp(hands @ slope), np.arange(30) == 0)
     per_centimetre = np.linalg.lstsq(history["move_by_move"], history["move_by_gain"])[0]
     assert 100 * per_centimetre[:3] == pytest.approx(slope, abs=0.01)
 
 
 def test_the_best_pose_outlasts_an_episode_and_is_never_a_resets():
     hands, firsts = np.arange(6)[:, None] * np.ones(3), [True, False, False, True, False, False]
-    _, history = walk(small(action_repeat=1), hands, [0, 5, 1, 9, 2, 2], firsts)  # the 9 was earned before the reset
+    _, history = walk(
+        small(action_repeat=1, summary=True), hands, [0, 5, 1, 9, 2, 2], firsts
+    )  # the 9 was earned before the reset
     assert history["best_pose"][:3].tolist() == [1, 1, 1]
 
 
@@ -67,34 +69,128 @@ def test_hide_rl2s_hides_actions_and_rewards_from_the_whole_token(preset):
     rng, firsts = np.random.default_rng(0), np.arange(8) % 4 == 0
     hands = rng.random((8, 3))
     for hide in (True, False):
-        one, other = (walk(small(preset, hide_rl2s=hide), hands, rng.random(8), firsts, rng.random((8, 4)))[0] for _ in "ab")
+        args = small(preset, hide_rl2s=hide, summary=preset == "fast")
+        one, other = (walk(args, hands, rng.random(8), firsts, rng.random((8, 4)))[0] for _ in "ab")
         assert torch.equal(one, other) == hide
 
 
-@pytest.mark.parametrize("encoder", ENCODERS)
+def test_a_token_says_when_no_reward_was_given():
+    hands, firsts = np.zeros((4, 3)), [True, False, False, False]
+    tokens, _ = walk(small(), hands, [np.nan, 3, np.nan, 5], firsts)
+    assert tokens[:, -1].tolist() == [0, 0, 1, 0]
+    assert tokens[:, -4].tolist() == [0, 0.6, 0, 1] and not tokens[:, -2].any()  # no gain is measured across the gap
+    unflagged = [walk(small(blind_trials=0), hands, [0, 3, missing, 5], firsts)[0] for missing in (np.nan, 0)]
+    assert torch.equal(*unflagged)
+
+
+def random_model(rows, length, preset="fast", **changes):
+    """A model in float64 whose attention depends strongly on its queries, and tokens with no flag set."""
+    torch.manual_seed(0)
+    args = small(preset, **changes)
+    model, tokens = rl2.make_model(args).double(), torch.randn(rows, length, rl2.token_size(args), dtype=torch.float64)
+    for weight in model.parameters():
+        weight.data.normal_(0, 0.3)
+    tokens[..., [rl2.count_features(args.features), -1]] = 0
+    return model, tokens
+
+
+def full_pass(model, tokens):
+    return model(tokens, tokens, torch.arange(tokens.shape[1]).expand(len(tokens), -1))
+
+
+@pytest.mark.parametrize("changes", MODELS, ids=str)
 @pytest.mark.parametrize("preset", PRESETS)
 @torch.no_grad()
-def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(preset, encoder):
-    torch.manual_seed(0)
-    args = small(preset, traj_encoder=encoder, memory_layers=2, max_seq_len=4)
-    model, tokens = rl2.SequenceModel(args).double(), torch.randn(3, 20, rl2.token_size(args), dtype=torch.float64)
+def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(preset, changes):
+    model, tokens = random_model(3, 20, preset, memory_layers=2, max_seq_len=4, **changes)
     model.track(2 * tokens + 1)
-    memory, count = torch.zeros(3, *model.memory_shape, dtype=torch.float64), torch.zeros(3, dtype=torch.long)
-    resets, states = torch.tensor([0, 3, 9]), []
+    memory = model.with_room(torch.zeros(3, *model.memory_shape, dtype=torch.float64), 20)
+    count, resets, states = torch.zeros(3, dtype=torch.long), [0, 3, 9], []
     for step in range(20):
-        memory[resets == step], count[resets == step] = 0, 0
+        if step in resets:
+            count[resets.index(step)] = 0
+            memory[resets.index(step)] = 0 if changes.get("traj_encoder") == "rnn" else 7  # attention must ignore stale rows
         states.append(model.step(tokens[:, step], memory, count))
         count += 1
+    stepped = torch.stack(states, 1)
     for row, reset in enumerate(resets):
-        assert torch.allclose(torch.stack(states, 1)[row, reset:], model(tokens[None, row, reset:])[0], atol=1e-10)
+        assert (stepped[row, reset:] - full_pass(model, tokens[None, row, reset:])[0]).abs().max() < 1e-10
+    forgetful = torch.cat([full_pass(model, token) for token in tokens.split(1, 1)], 1)
+    assert ((stepped - forgetful)[0, 1:].abs().amax(1).min() > 1e-3) == (changes.get("traj_encoder") != "ff")
 
 
-@pytest.mark.parametrize(("encoder", "seen"), [("transformer", [4, 5, 6]), ("rnn", list(range(7))), ("ff", [6])])
-def test_what_a_state_depends_on(encoder, seen):
-    args = small(traj_encoder=encoder)
-    tokens = torch.randn(1, 10, rl2.token_size(args), requires_grad=True)
-    rl2.SequenceModel(args)(tokens)[0, 6, 0].backward()
-    assert tokens.grad[0].any(1).nonzero().flatten().tolist() == seen
+@pytest.mark.parametrize(("changes", "seen"), [*zip(MODELS, [range(12), [9, 10, 11], range(12), [11]], strict=True)], ids=str)
+def test_what_a_state_depends_on(changes, seen):
+    model, tokens = random_model(1, 15, **changes)
+    full_pass(model, tokens.requires_grad_())[0, 11, 0].backward()
+    assert tokens.grad[0].any(1).nonzero().flatten().tolist() == list(seen)
+
+
+@pytest.mark.parametrize("heads", [1, 8])
+@torch.no_grad()
+def test_learning_gives_a_window_the_states_that_acting_gave(heads):
+    args = small(batch_size=50, attention_heads=heads)
+    replay = filled_replay(args)
+    learner, batch = rl2.Learner(3, args, replay, CPU), replay.sample()
+    memory = learner.model.with_room(torch.zeros(50, *learner.model.memory_shape), 13)
+    acted = torch.stack([learner.model.step(batch.trial[:, i], memory, torch.full((50,), i)) for i in range(13)], 1)
+    assert batch.position[:, 0].max() > rl2.RECENT_TOKENS
+    assert torch.allclose(learner.states(batch), acted[torch.arange(50)[:, None], batch.position], atol=1e-3)
+
+
+@pytest.mark.parametrize("flag", ["first", "blind"])
+@torch.no_grad()
+def test_recall_finds_the_best_reward_among_thirteen_episodes_and_skips_tokens_without_one(flag):
+    torch.manual_seed(0)
+    model, length = rl2.make_model(small()), 13 * 167
+    layer, recalled = model.layers[0], []
+    trial = 0.9 * layer.reward_axis.expand(1, length, -1).clone()
+    trial[0, 5] = layer.reward_axis + torch.eye(45)[0]  # the best, marked by its first number
+    trial[0, 900] = 2 * layer.reward_axis + torch.eye(45)[model.first_column if flag == "first" else -1]
+    layer.output.register_forward_pre_hook(lambda module, inputs: recalled.append(inputs[0].view(8, 45)))
+    model(trial[:, -1:], trial, torch.tensor([[length - 1]]))
+    assert recalled[0][-1, 0] > 0.99 and not recalled[0][:4, 0].any()
+
+
+def test_the_hindsight_loss_matches_numbers_worked_by_hand_and_trains_the_sequence_model():
+    batch = two_steps()._replace(to_best=torch.tensor([math.sinh(0.5), math.sinh(3)]).view(1, 2, 1).expand(-1, -1, 7) / 40)
+    assert rl2.hindsight_loss(torch.zeros(1, 2, 7), batch)[0].tolist() == pytest.approx([0.125, 2.5])
+    gradients = []
+    for weight in (1.0, 2.0):
+        args = small(hindsight_weight=weight)
+        learner = rl2.Learner(3, args, filled_replay(args), CPU)
+        learner.update()
+        gradients.append(learner.model.layers[0].output.weight.grad)
+    assert not torch.allclose(*gradients)
+
+
+@pytest.mark.parametrize(("span", "to_best"), [("trial", [3, 2, 1, 3, 2, 1]), ("past", [0, 0, 0, 3, 2, 1])])
+def test_a_blind_episode_hides_its_rewards_from_tokens_and_not_from_the_replay(span, to_best):
+    args = small(k=2, episode_length=9, blind_trials=0.5, hindsight_span=span)
+    replay = filled_replay(args)
+    trials, rewards = rl2.Trials(np.zeros(40, int), rl2.Learner(3, args, replay, CPU), replay), [1, 2, 9, 3, 4, 5]
+    for step, reward in enumerate(rewards):
+        trials.observe(np.full((40, 39), step % 3), first=step % 3 == 0)
+        trials.add(torch.zeros(40, 4), np.full((40, 39), step % 3 + 1), np.full(40, float(reward)))
+    arrays = trials.finish(np.full((40, 39), 3))
+    assert (arrays["reward"] == torch.tensor(rewards)).all() and 10 < trials.blind.sum() < 30
+    for tokens, blind in zip(arrays["tokens"], trials.blind, strict=True):
+        assert (5 * tokens[:, -4]).tolist() == pytest.approx([0, 1, 2, 9, 0, 0, 0] if blind else [0, *rewards])
+    assert arrays["to_best"][0, :, 0].tolist() == to_best  # the 9 came at an episode's last pose
+
+
+def test_a_poor_episode_brings_a_new_shift_and_the_best_one_is_kept():
+    retries, shifts = rl2.Retries(2, small()), []
+    for rewards in ([10.0, 0], [10, 1], [10, 10], [10, 2]):
+        shifts.append(retries.shift.copy())
+        retries.total[:] = retries.peak[:] = 0
+        retries.add(np.array(rewards))
+        for row in range(2):
+            retries.end_episode(row, steps=1)
+    content, searching = np.stack(shifts, 1)
+    assert not content.any() and not searching[0].any()
+    assert np.abs(searching[1] - searching[2]).max() > 0.5 and (searching[3] == searching[2]).all()
+    assert (retries.best_shift[1] == searching[2]).all()
 
 
 def test_raw_tokens_are_standardised_unless_they_are_constant():
