@@ -1571,7 +1571,7 @@ class CudaGraphed:
 # --- end common block: machine ---
 
 # --- begin common block: simulator ---
-ACTION_LOW, ACTION_HIGH = np.full(3, -1, np.float32), np.full(3, 1, np.float32)
+NO_OBJECT, NO_GOAL = np.zeros(7), np.zeros(3)
 PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
 REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
 
@@ -1635,7 +1635,8 @@ class LeanEnv(SawyerXYZEnv):
             if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
                 delete(geom)
         used_meshes = {geom.meshname for geom in spec.geoms}
-        for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
+        unused_meshes = [mesh for mesh in spec.meshes if mesh.name not in used_meshes]
+        for asset in [*spec.materials, *spec.textures, *unused_meshes]:
             delete(asset)
         model = spec.compile()
         model.vis.global_.bvactive = 0
@@ -1661,24 +1662,28 @@ class LeanEnv(SawyerXYZEnv):
         super().set_task(task._replace(data=pickle.dumps(data)))
 
     def _get_obs(self) -> np.ndarray:
+        """Hand 3, gripper 1, two objects of 7, those 18 one step earlier, goal 3."""
         positions, quats, views = self._get_pos_objects(), self._get_quat_objects(), self.views
-        obs = np.zeros(OBS_DIM)  # hand 3, gripper 1, two objects of 7, those 18 one step earlier, goal 3
-        obs[:3], obs[3] = views.hand, min(math.dist(views.leftclaw.tolist(), views.rightclaw.tolist()) / 0.1, 1.0)
-        obs[4:7], obs[7:11] = positions[:3], quats[:4]
-        if len(positions) > 3:
-            obs[11:14], obs[14:18] = positions[3:], quats[4:]
-        obs[18:36], obs[36:] = self._prev_obs, 0 if self._partially_observable else self._target_pos
+        gripper = min(math.dist(views.leftclaw.tolist(), views.rightclaw.tolist()) / 0.1, 1.0)
+        objects = (
+            (positions, quats, NO_OBJECT) if len(positions) == 3 else (positions[:3], quats[:4], positions[3:], quats[4:])
+        )
+        goal = NO_GOAL if self._partially_observable else self._target_pos
+        obs = np.concatenate((views.hand, (gripper,), *objects, self._prev_obs, goal))
         self._prev_obs: np.ndarray = obs[:18].copy()
         return obs
 
     def set_xyz_action(self, action: np.ndarray) -> None:
-        move = np.minimum(np.maximum(action, ACTION_LOW), ACTION_HIGH) * self.action_scale
-        np.minimum(np.maximum(self.views.mocap + move, self.mocap_low), self.mocap_high, out=self.views.mocap)
+        if max(map(abs, action.tolist())) > 1:  # rare, and quicker to test for than to do
+            action = action.clip(-1, 1)
+        mocap = self.views.mocap
+        np.minimum(np.maximum(mocap + action * self.action_scale, self.mocap_low), self.mocap_high, out=mocap)
 
     def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        views, space = self.views, self.sawyer_observation_space
+        views, space, action = self.views, self.sawyer_observation_space, np.asarray(action)
         self.set_xyz_action(action[:3])
-        views.ctrl[0], views.ctrl[1] = action[3], -action[3]
+        grip = action.item(3)
+        views.ctrl[0], views.ctrl[1] = grip, -grip
         mujoco.mj_step(self.model, views.data, self.frame_skip)
         mujoco.mj_forward(self.model, views.data)
         self.curr_path_length += 1
@@ -1727,7 +1732,13 @@ class Task:
         self.envs: dict[int, Any] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:  # a spawned worker builds its own
-        return type(self), (self.name, self.show_goal, self.args)
+        return make_task, (self.name, self.show_goal, self.args), [self.description]
+
+    def __setstate__(self, description: list[str | None]) -> None:
+        if [self.description] != description:
+            sys.exit(
+                "a spawned worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0"
+            )
 
     def set_goal(self, env: Any, goal: np.ndarray) -> None:
         data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not self.show_goal}
@@ -1760,10 +1771,11 @@ class Task:
         """Holds `action` for `repeat` steps. Returns the summed reward, and whether any of them was a success."""
         total_reward, success = 0.0, False
         for _ in range(repeat):
-            if not episode.ended:
-                episode.obs, reward, terminated, truncated, info = episode.env.step(action.copy())
-                total_reward += float(reward)
-                success, episode.ended = success or bool(info["success"]), terminated or truncated
+            episode.obs, reward, terminated, truncated, info = episode.env.step(action.copy())
+            total_reward += float(reward)
+            success, episode.ended = success or bool(info["success"]), terminated or truncated
+            if episode.ended:
+                break
         return total_reward, success
 
 
@@ -1904,8 +1916,8 @@ class VectorEnv:
         row: list[Any] = [(name, "i8") for name in ("task", "episode", "slot", "seed", "home", "owner", "repeat", "steps")]
         row += [("goal", "6f8"), ("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("state", "f8", (state_size,)), ("reward", "f8")]
         self.dtype = np.dtype([*row, ("seconds", "f8"), ("success", "?"), ("ended", "?"), ("waiting", "?")], align=True)
-        usual = "fork" if sys.platform == "linux" and hasattr(os, "fork") else "spawn"  # forking shares the models
-        context: Any = multiprocessing.get_context(multiprocessing.get_start_method(allow_none=True) or usual)
+        forks = sys.platform == "linux" and hasattr(os, "fork") and multiprocessing.get_start_method(True) != "spawn"
+        context: Any = multiprocessing.get_context("fork" if forks else "spawn")  # forking shares the models
         self.memory = context.RawArray("b", 2 * capacity * self.dtype.itemsize)
         self.episodes: dict[int, tuple[int, Episode]] = {}  # this process's copies, by row, each with its number
         self.pipes: list[Any] = []
@@ -1941,12 +1953,12 @@ class VectorEnv:
                     pipe.send_bytes(traceback.format_exc().encode(errors="replace"))
 
     def _execute(self, owner: int, command: bytes) -> None:
-        waiting, homes = self.rows["waiting"], self.before["home"].tolist()
+        waiting, homes = self.rows["waiting"], self.rows["home"].tolist()
         if command == b"train":  # evaluations start from new environments, and leave those of training alone
             for task in self.tasks:
                 task.envs = {slot: env for slot, env in task.envs.items() if slot >= 0}
         # Keeping to its own stretch of rows spares a process most of the first, slow resets.
-        size = np.count_nonzero(self.before["task"] >= 0)
+        size = np.count_nonzero(self.rows["task"] >= 0)
         for i in np.abs(np.arange(size) - owner * size / max(self.num_workers, 1)).argsort().tolist():
             if waiting[i] and homes[i] == -1:
                 self._play(owner, i, command)
@@ -1958,24 +1970,25 @@ class VectorEnv:
             seed_globals(*self.before["seed"][:size], self.before["steps"][0])
 
     def _play(self, owner: int, i: int, command: bytes) -> None:
-        row, before, started = self.rows[i], self.before[i], time.perf_counter()
-        row["waiting"], task = False, self.tasks[before["task"]]
-        number, episode = self.episodes.get(i, (0, None))
-        if episode is None or number != before["episode"]:
-            goal = before["goal"][: self.goals[before["task"]].shape[1]]
-            episode = task.reset(goal, int(before["slot"]), int(before["seed"]))
-            self.episodes[i], started = (int(before["episode"]), episode), time.perf_counter()
+        row, before = self.rows[i], self.before[i]
+        row["waiting"] = False
+        task_id, number = int(before["task"]), int(before["episode"])
+        task = self.tasks[task_id]
+        if i not in self.episodes or self.episodes[i][0] != number:
+            goal = before["goal"][: self.goals[task_id].shape[1]]
+            self.episodes[i] = number, task.reset(goal, int(before["slot"]), int(before["seed"]))
+        episode, started = self.episodes[i][1], time.perf_counter()
         if command == b"step":
-            if isinstance(task, SharedTask) and before["owner"] not in (-1, owner):
+            if int(before["owner"]) not in (-1, owner) and isinstance(task, SharedTask):
                 task.restore(episode, before["state"], before["obs"])
-            row["reward"], row["success"] = task.step(episode, before["action"], before["repeat"])
-            if isinstance(task, SharedTask) and self.num_workers:
+            row["reward"], row["success"] = task.step(episode, before["action"], int(before["repeat"]))
+            if self.num_workers and isinstance(task, SharedTask):
                 task.save(row["state"])
             row["owner"], row["seconds"] = owner, before["seconds"] + time.perf_counter() - started
         row["obs"], row["ended"] = episode.obs, episode.ended
 
     def _send(self, command: bytes) -> None:
-        self.before[:] = self.rows
+        self.before[: self.size].view(np.uint8)[:] = self.rows[: self.size].view(np.uint8)  # bytes copy quicker than fields
         for pipe in self.pipes:
             with suppress(OSError):  # `_finish` names a dead worker
                 pipe.send_bytes(command)

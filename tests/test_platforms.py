@@ -1,11 +1,13 @@
 """Machines other than this one: a GPU, cgroups, and what macOS and Windows lack."""
 
 import os
+import pickle
 import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import gymnasium
 import pytest
 import torch
 from conftest import ROOT, TINY, TINY_META_RL, every_script, learned, train_with
@@ -123,3 +125,12 @@ def test_an_ascii_terminal(tmp_path):
             [sys.executable, script, *flags], cwd=tmp_path, env=os.environ | environment, capture_output=True
         )
         assert done.returncode == 0 and b"Traceback" not in done.stderr, done.stderr
+
+
+def test_a_spawned_worker_refuses_an_environment_that_it_cannot_rebuild(monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sac, "make_env", lambda task, args: gymnasium.Wrapper(sac.lean_env(task)))
+        sent = pickle.dumps(sac.make_task("reach-v3", True, sac.Args()))
+        assert pickle.loads(sent).description
+    with pytest.raises(SystemExit, match="imports another make_env"):
+        pickle.loads(sent)

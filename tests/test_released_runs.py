@@ -55,7 +55,8 @@ def test_a_released_policy_repeats_its_score(name):
         scores = rl2.evaluate_trials(agent, envs, {names[0]: 0}, 2, 12, 2)
     else:
         scores = script.evaluate(agent, envs, names, 2, 12)
-    assert scores["return_by_task"] == pytest.approx(result["return_by_task"], abs=0.011)
+    same_physics = read_config(RELEASED / name)["run"]["versions"]["mujoco"] == script.mujoco.__version__
+    assert scores["return_by_task"] == pytest.approx(result["return_by_task"], abs=0.011 if same_physics else 0.1)
 
 
 @pytest.mark.parametrize("name", SCRIPTS)

@@ -140,7 +140,7 @@ def test_a_repeated_action_equals_single_steps():
     (task,), (goals,) = sac.make_tasks(["push-v3"], 0, True, False)
     held, single = task.reset(goals[0]), task.reset(goals[0])
     for action in np.random.default_rng(0).uniform(-1, 1, (20, 4)).astype(np.float32):
-        assert task.step(held, action, 3)[0] == sum(task.step(single, action)[0] for _ in range(3))
+        assert task.step(held, action, 3)[0] == pytest.approx(sum(task.step(single, action)[0] for _ in range(3)), rel=1e-14)
         assert np.array_equal(held.obs, single.obs)
 
 

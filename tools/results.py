@@ -134,7 +134,7 @@ def ablation_groups() -> list[Group]:
 def tables() -> dict[str, Table]:
     sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
     reach, meta = load("rl2_transformer_ml", "ml1-reach-v3", "ablation"), load("rl2_transformer_ml", "ml10", "ml45")
-    speed = json.loads((RESULTS / "speed.json").read_bytes())
+    speed, variants = (json.loads((RESULTS / name).read_bytes()) for name in ("speed.json", "speed-variants.json"))
     return {
         "headline": headline(sac + load("mtsac_mt", "ablation/raw-observations") + ppo, meta),
         "scores": score_table(sac, "On fresh goals (%)", fresh_success),
@@ -147,6 +147,7 @@ def tables() -> dict[str, Table]:
         "rl2-test-tasks-ml45": weak_tasks(meta[1].split("test"), below=math.inf),
         "ablation": ablation_table(ablation_groups()),
         "speed": Table(speed["header"], speed["rows"]),
+        "speed-variants": Table(variants["header"], variants["rows"]),
     }
 
 
