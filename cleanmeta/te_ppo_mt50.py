@@ -43,7 +43,7 @@ from dataclasses import asdict, dataclass, fields, replace
 from importlib import metadata
 from pathlib import Path
 from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin, get_type_hints
 
 import filelock
 import gymnasium
@@ -680,11 +680,17 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def checked(name: str, value: Any, hint: Any) -> Any:
+def setting_types() -> dict[str, Any]:
+    hints = get_type_hints(Args, include_extras=True)
+    return {field.name: hints[field.name] for field in fields(Args)}
+
+
+def checked(name: str, value: Any, hint: Any, other_choice: str = "") -> Any:
     """`value` as the type and within the range that `hint` declares; tyro checks neither for values from a file."""
     origin, parts = get_origin(hint), get_args(hint)
     if type(None) in parts or Literal["fresh"] in parts:
-        return value if value in (get_args(parts[-1]) or [None]) else checked(name, value, parts[0])
+        (word,) = get_args(parts[-1]) or [None]
+        return value if value == word else checked(name, value, parts[0], f", or {word}" if word else "")
     if origin is Annotated:
         kind, (low, high) = parts[:2]
         valid = type(value) in (int, float) and low <= value <= high and kind(value) == value
@@ -701,18 +707,21 @@ def checked(name: str, value: Any, hint: Any) -> Any:
         kind, valid = hint, isinstance(value, (int, float) if hint is float else hint)
         expected = "true or false" if hint is bool else f"of type {hint.__name__}"
     if not valid:
-        raise Refusal(f"{flag(name)} must be {expected}, not {value!r:.80}")
+        raise Refusal(f"{flag(name)} must be {expected}{other_choice}, not {value!r:.80}")
     return kind(value)
 
 
 def checked_settings(values: dict[str, Any]) -> dict[str, Any]:
-    hints = {field.name: field.type for field in fields(Args)}
-    for name in sorted(values.keys() - hints.keys() - {"run"}):
-        ours = [f"use {remedy}" for theirs, remedy in OUR_EQUIVALENT.items() if re.fullmatch(theirs, name)]
-        close = [f"did you mean {known!r}?" for known in difflib.get_close_matches(name[:80], hints, n=1)]
-        raise Refusal(f"unknown setting {name!r:.80}; {[*ours, *close, 'see --help'][0]}")
+    for name in sorted(values.keys() - setting_types().keys() - {"run"}):
+        raise unknown_setting(name)
     values = Args.unrecorded | values if "run" in values else values
-    return {name: checked(name, value, hints[name]) for name, value in values.items() if name != "run"}
+    return {name: checked(name, value, setting_types()[name]) for name, value in values.items() if name != "run"}
+
+
+def unknown_setting(name: str) -> Refusal:
+    ours = [f"use {remedy}" for theirs, remedy in OUR_EQUIVALENT.items() if re.fullmatch(theirs, name)]
+    close = [f"did you mean {known!r}?" for known in difflib.get_close_matches(name[:80], setting_types(), n=1)]
+    return Refusal(f"unknown setting {name!r:.80}; {[*ours, *close, 'see --help'][0]}")
 
 
 def unknown_task(name: str) -> Refusal:
@@ -762,7 +771,7 @@ def departures(args: Args, preset: str) -> dict[str, Any]:
     """The settings that shape learning, and differ from the preset's."""
     usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]))
     names = [name for name in usual if name not in FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed"}]
-    usual |= {name: get_args(Args.__annotations__[name])[1] for name in names if usual[name] == "auto"}  # the next choice
+    usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
     return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
 
 
@@ -784,40 +793,49 @@ def settle(args: Args, default_preset: bool = False) -> Args:
     preset = preset_settings(values.get("preset", Args.preset), len(task_splits(choice)["train"]))
     if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
         values |= {name: value for name, value in preset.items() if name not in from_file | given}
-    args = Args(**asdict(Args(**values | {name: value for name, value in choice.items() if hasattr(Args, name)})))
-    presets = [args.preset, *get_args(Args.__annotations__["preset"])]
+    args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
+    presets = [args.preset, *get_args(setting_types()["preset"])]
     nearest = min(presets, key=lambda name: len(departures(args, name)))
     if nearest != args.preset:
         print(f"The given settings override --preset {args.preset}, so this run is labelled {nearest}.", file=sys.stderr)
     return replace(args, preset=cast(Any, nearest))
 
 
-def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Hands tyro the flags in its own spelling: `a,b` as a list, and `--flag=False` as `--no-flag`."""
-    hints, values, flags = {field.name: field.type for field in fields(Args)}, list[str](), dict[str, list[str]]()
-    stray = values
-    for word in sys.argv[1:] if argv is None else argv:
-        if not word.startswith("--") or word == "--help":
-            (stray if word in ("--help", "-h") else values).append(checked("flags", word, str))
+def group_flags(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Each setting with the words that were typed for it. Under "" are the words that belong to none."""
+    flags: dict[str, list[str]] = {"": []}
+    name = ""
+    for word in argv:
+        if word in ("--help", "-h"):
+            return {"": [word]}
+        if not word.startswith("--"):
+            flags[name].append(checked(name, word, str))
             continue
         name, equals, value = word[2:].partition("=")
-        name, values = name.replace("-", "_"), [value] if equals else []
-        if hints.get(name.removeprefix("no_")) is bool and name not in hints:
-            name, values = name.removeprefix("no_"), ["false", *values]
+        name, words = name.replace("-", "_"), [checked(name, value, str)] if equals else []
+        if name.startswith("no_") and setting_types().get(name[3:]) is bool:
+            name, words = name[3:], ["false", *words]
+        if name not in setting_types():
+            raise unknown_setting(name)
         if name in flags:
             print(f"{flag(name)} is given more than once; only the last counts.", file=sys.stderr)
-        flags[name] = values
-    checked_settings({name: None for name in flags if name not in hints})
-    words = stray
-    for name, values in flags.items():
-        if get_origin(hints[name]) in (tuple, list):
-            values = re.findall(r"[^\s,\[\]()]+", " ".join(values))
-        if hints[name] is bool:
-            on = {"": True, "true": True, "1": True, "false": False, "0": False}.get(" ".join(values).lower(), values)
-            words += [flag(name if checked(name, on, bool) else f"no_{name}")]
+        flags[name] = words
+    return flags
+
+
+def parse_args(argv: Sequence[str] | None = None) -> Args:
+    """Hands tyro the flags in its own spelling: `a,b` as a list, and `--flag=False` as `--no-flag`."""
+    flags = group_flags(sys.argv[1:] if argv is None else argv)
+    command = flags.pop("")
+    for name, words in flags.items():
+        if setting_types()[name] is bool:
+            on = {"": True, "true": True, "1": True, "false": False, "0": False}.get(" ".join(words).lower(), words)
+            command += [flag(name if checked(name, on, bool) else f"no_{name}")]
+        elif get_origin(setting_types()[name]) in (tuple, list):
+            command += [flag(name), *re.findall(r"[^\s,\[\]()'\"]+", " ".join(words))]
         else:
-            words += [f"{flag(name)}={values[0]}"] if len(values) == 1 else [flag(name), *values]
-    parsed = tyro.cli(Args, args=words)
+            command += [f"{flag(name)}={words[0]}"] if len(words) == 1 else [flag(name), *words]
+    parsed = tyro.cli(Args, args=command)
     return settle(Args(**{name: getattr(parsed, name) for name in flags}), default_preset=True)
 
 
@@ -1265,7 +1283,6 @@ class VectorEnv:
         self.memory = context.RawArray("b", 2 * capacity * self.dtype.itemsize)
         self.episodes: dict[int, tuple[int, Episode]] = {}  # this process's copies, by row, each with its number
         self.pipes: list[Any] = []
-        self.workers: list[Any] = []
         self.poll: Callable[[], Any] = lambda: None  # called while waiting for a worker
         workers = []
         if num_workers:  # a full collection writes to every object it visits, and so would copy the shared pages
@@ -1276,7 +1293,7 @@ class VectorEnv:
             workers.append(context.Process(target=self._serve, args=(owner, far_end), daemon=True))
             workers[-1].start()
             far_end.close()
-        self.workers = workers
+        self.workers = workers  # only now, since a spawned worker gets a pickle of this object
         self.rows, self.before = np.frombuffer(self.memory, self.dtype).reshape(2, -1)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -1852,10 +1869,11 @@ class Run(ExitStack):
         self.log_book.seconds, self.started = saved["seconds"], self.started - saved["wall_seconds"]
         try:
             for name, part in self.parts.items():
-                if not isinstance(part, dict):
+                if isinstance(part, dict):
+                    for key, values in part.items():
+                        values.copy_(state[name][key])
+                else:
                     part.load_state_dict(state[name])
-                for key, values in part.items() if isinstance(part, dict) else ():
-                    values.copy_(state[name][key])
             if self.replay:
                 self.replay.load(self.folder.path, state["replay_chunks"])
         except (KeyError, RuntimeError, ValueError) as error:

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import pytest
-from conftest import TINY, every_script, read_config
+from conftest import TINY, edited_copy, every_script, read_config
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import template
@@ -108,7 +108,7 @@ def test_a_runs_config_starts_the_same_run_elsewhere(finished):
         ("--batch-size 9", "a row for each task"),
         ("--critic categorical --reward-scaling std", "--critic scalar"),
         ("--critic categorical --reward-function-version v1", "--critic scalar"),
-        ("--train-goals 51", "from 1 to 50"),
+        ("--train-goals 51", "from 1 to 50, or fresh"),
         ("--total-timesteps 1M", "whole number"),
         ("--autotune=maybe", "true or false"),
         ("--env-id reach-v3", "use --benchmark"),
@@ -249,3 +249,8 @@ def test_a_run_is_labelled_by_the_settings_that_it_has(finished, tmp_path, capsy
 @pytest.mark.parametrize(("critic", "departures"), [("scalar", {}), ("categorical", {"critic": "categorical"})])
 def test_what_auto_settles_on_is_no_departure(critic, departures):
     assert sac.departures(parse("--critic", critic), "fast") == departures
+
+
+def test_a_copy_may_keep_its_annotations_as_text(tmp_path):
+    copy = edited_copy(template, tmp_path / "mine.py", ("import copy\n", "from __future__ import annotations\nimport copy\n"))
+    assert copy.parse_args(["--amp=true", "--width", "1e2"]).width == 100
