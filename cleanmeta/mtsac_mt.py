@@ -1113,6 +1113,16 @@ def lean_env(task: str, reward_function_version: str = "v2") -> Any:
     return env
 
 
+LEAN_METHODS = [value for value in vars(LeanEnv).values() if callable(value)]
+LEAN_CHECKSUM = 268047896  # of the code for which `SharedTask`'s shortcuts are known to hold
+
+
+def lean_checksum() -> int:
+    """Of this block's text up to here, or 0 if `LeanEnv` has been patched. An edit counts as a changed environment."""
+    text = b"".join(SOURCE.partition(b"def scalar_tolerance")[2].partition(b"LEAN_METHODS")[0].split())
+    return zlib.crc32(text) if [value for value in vars(LeanEnv).values() if callable(value)] == LEAN_METHODS else 0
+
+
 @dataclass
 class Episode:
     env: Any
@@ -1267,6 +1277,7 @@ def make_task(name: str, show_goal: bool, args: Args) -> Task:
     if version not in ("v2", played):
         raise Refusal(f"make_env ignores --reward-function-version {version}; pass it on to lean_env, or leave it out")
     bare = isinstance(env, LeanEnv) and getattr(env, "as_built", None) == fingerprint(env)
+    bare = bare and lean_checksum() == LEAN_CHECKSUM
     task = (SharedTask if bare and played != "v1" else Task)(name, show_goal, args, env)  # v1 rewards keep more state
     if not bare or played != version:
         task.description = "changed " + str(env).replace(" instance>", ">")

@@ -9,7 +9,7 @@ import metaworld
 import numpy as np
 import pytest
 import torch
-from conftest import every_script, learned, read_config, read_evals, train, train_with
+from conftest import edited_copy, every_script, learned, read_config, read_evals, train, train_with
 from metaworld import env_dict
 
 from cleanmeta import mtsac_mt as sac
@@ -182,3 +182,24 @@ def test_other_rewards_and_fresh_goals_train_and_resume_exactly(script, tmp_path
     results = [train_with(script, tmp_path / name, *flags, "--total-timesteps", 144) for name in "ab"]
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
     assert results[0]["return"] == results[1]["return"] and read_config(tmp_path / "a")["run"]["environment"] is None
+
+
+def test_the_shipped_lean_environment_counts_as_bare():
+    assert sac.lean_checksum() == sac.LEAN_CHECKSUM, "check that SharedTask still holds, then update LEAN_CHECKSUM"
+
+
+def test_an_edit_or_a_patch_of_the_lean_environment_counts_as_a_change(tmp_path, monkeypatch):
+    counting = (
+        "        if self.sparse:\n",
+        "        self.steps = reward = getattr(self, 'steps', 0) + 1\n        if self.sparse:\n",
+    )
+    copy = edited_copy(sac, tmp_path / "mine.py", counting)
+    tasks, goals = copy.make_tasks(["reach-v3"], 0, True, False)
+    with closing(copy.VectorEnv(tasks, goals, 2, 1)) as envs:
+        envs.reset(np.zeros(2, int), np.arange(2))
+        for step in range(1, 9):
+            envs.step_async(np.zeros((2, 4)))
+            assert envs.step_wait()[1].tolist() == [step, step]
+    assert tasks[0].description
+    monkeypatch.setattr(sac.LeanEnv, "touching_object", lambda *_: True)
+    assert sac.make_task("reach-v3", True, sac.Args()).description

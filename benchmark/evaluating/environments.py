@@ -92,7 +92,7 @@ class Simulator:
 
     def spare_cores(self) -> int:
         """A worker that is not forked imports the script by name, which only cleanmeta's own have."""
-        forks = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) in (None, "fork")
+        forks = sys.platform == "linux" and multiprocessing.get_start_method(allow_none=True) != "spawn"
         importable = self.script.__name__.startswith("cleanmeta.")
         return min(template.usable_cores() - 1, MOST_WORKERS) if forks or importable else 0
 
