@@ -13,6 +13,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 
 RELEASED = ROOT / "tests" / "released" / "format1"
+every_format = pytest.mark.parametrize("released", [RELEASED, RELEASED.with_name("format2")], ids=lambda path: path.name)
 NARROW_PPO = [*TINY_PPO, "--policy-layers", "16", "--value-layers", "16", "--inference-layers", "16"]
 SCRIPTS = {"mtsac_mt": (sac, TINY), "te_ppo_mt50": (ppo, NARROW_PPO), "rl2_transformer_ml": (rl2, TINY_META_RL)}
 RELEASED_NAMES = {
@@ -26,9 +27,10 @@ def critic_of(folder):
     return json.loads((folder / "config.json").read_bytes())["critic"]
 
 
+@every_format
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name):
-    (script, flags), folder = SCRIPTS[name], shutil.copytree(RELEASED / name, tmp_path / "run")
+def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name, released):
+    (script, flags), folder = SCRIPTS[name], shutil.copytree(released / name, tmp_path / "run")
     flags, result, evals = (
         [*flags, "--run-dir", str(folder)],
         json.loads((folder / "result.json").read_bytes()),
@@ -39,23 +41,26 @@ def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name):
     assert longer["env_steps"] == 2 * result["env_steps"]
     assert read_evals(folder)[: len(evals) - 1] == evals[:-1] != []
     code = read_config(folder)["run"]["code"]
-    assert [(part["sha256"], part["from_step"]) for part in code] == [(None, 0), (script.SOURCE_SHA256, result["env_steps"])]
+    assert (code[0]["sha256"], code[0]["from_step"]) == (read_config(released / name)["run"].get("script_sha256"), 0)
+    assert code[-1]["sha256"] == script.SOURCE_SHA256
 
 
-def test_released_runs_are_reported_and_their_policies_load():
-    assert len(group_runs(find_runs([RELEASED]))) == len(SCRIPTS)
+@every_format
+def test_released_runs_are_reported(released):
+    assert len(group_runs(find_runs([released]))) == len(SCRIPTS)
 
 
+@every_format
 @pytest.mark.parametrize("name", SCRIPTS)
-def test_a_released_policy_repeats_its_score(name):
-    script, result = SCRIPTS[name][0], json.loads((RELEASED / name / "result.json").read_bytes())
-    agent, names = script.load_agent(RELEASED / name), list(result["by_task"])
+def test_a_released_policy_repeats_its_score(name, released):
+    script, result = SCRIPTS[name][0], json.loads((released / name / "result.json").read_bytes())
+    agent, names = script.load_agent(released / name), list(result["by_task"])
     envs = script.VectorEnv(*script.make_tasks(names, 43 if script is rl2 else 42, script is not rl2, False), 4, 0)
     if script is rl2:
         scores = rl2.evaluate_trials(agent, envs, {names[0]: 0}, 2, 12, 2)
     else:
         scores = script.evaluate(agent, envs, names, 2, 12)
-    same_physics = read_config(RELEASED / name)["run"]["versions"]["mujoco"] == script.mujoco.__version__
+    same_physics = read_config(released / name)["run"]["versions"]["mujoco"] == script.mujoco.__version__
     assert scores["return_by_task"] == pytest.approx(result["return_by_task"], abs=0.011 if same_physics else 0.1)
 
 
