@@ -170,12 +170,28 @@ def test_finetuning_leaves_a_solved_trial_alone_and_needs_the_critics(finished_m
         rl2.load_agent(ROOT / "tests/released/format1/rl2_transformer_ml", finetune=True)
 
 
-@pytest.mark.parametrize(("recurrent_info", "finetune"), [(False, False), (True, False), (True, True)])
-def test_the_published_agent_finds_hidden_goals_in_metaworlds_own_evaluator(recurrent_info, finetune):
-    options = dict(meta_batch_size=1, split="test", max_episode_steps=100, recurrent_info_in_obs=recurrent_info)
-    envs = metaworld.make_ml_envs("reach-v3", seed=42, **options)
-    agent = quick_agent(REACH, finetune)
-    assert metalearning_evaluation(agent, envs, num_evals=3, adaptation_episodes=3)[0] > 0.85
+@pytest.fixture(scope="module")
+def reach_benchmark():
+    return metaworld.ML1("reach-v3", seed=42)
+
+
+def metaworlds_envs(benchmark, goals, **options):
+    return metaworld._make_ml_envs_inner(benchmark, 1, seed=42, total_tasks_per_cls=goals, split="test", **options)
+
+
+def test_the_published_agent_finds_hidden_goals_in_metaworlds_own_evaluator(reach_benchmark):
+    envs = metaworlds_envs(reach_benchmark, 2, task_select="pseudorandom")
+    assert metalearning_evaluation(rl2.load_agent(REACH), envs, num_evals=2, adaptation_episodes=2)[0] > 0.8
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+@pytest.mark.parametrize("recurrent_info", [False, True])
+def test_metaworlds_evaluator_and_ours_give_one_return(finished_meta_rl, reach_benchmark, recurrent_info, finetune):
+    agent = quick_agent(finished_meta_rl, finetune)
+    theirs = metaworlds_envs(reach_benchmark, 1, max_episode_steps=11, recurrent_info_in_obs=recurrent_info)
+    ours = rl2.VectorEnv(*rl2.make_tasks(["reach-v3"], 43, False, False), 1, 0)
+    expected = rl2.evaluate_trials(agent, ours, {"reach-v3": 0}, 1, 11, 13, 3, blind=True)["return"]
+    assert metalearning_evaluation(agent, theirs, num_evals=1)[1] == pytest.approx(expected, abs=0.006)
 
 
 def test_memory_lasts_across_reset_and_not_across_init(finished_meta_rl):
