@@ -47,6 +47,7 @@ def test_workers_take_the_rows_of_a_busy_caller(world):
 
 
 def test_garbage_collection_leaves_forked_memory_shared(world):
+    gc.collect()  # empties the free lists that earlier tests filled, which a collection also writes to
     with closing(sac.VectorEnv(*world, capacity=2, num_workers=1)) as envs:
         envs.reset(np.zeros(2, int), np.zeros(2, int))
         private = psutil.Process().memory_full_info().uss
