@@ -19,6 +19,7 @@ from cleanmeta import mtsac_mt as sac
 
 # ruff: noqa: F811
 RELEASED = ROOT / "tests" / "released"
+needs_released_mujoco = pytest.mark.skipif(sac.mujoco.__version__ != "3.3.0", reason="format 1 ran on MuJoCo 3.3.0 alone")
 AS_LOGGED = "--goals", 2, "--episode-length", 12
 BONUS = "gymnasium.wrappers.TransformReward(lean_env(task), lambda reward: reward + 1)"
 
@@ -90,6 +91,7 @@ def test_a_make_env_that_was_set_from_outside_the_script_is_not_dropped(score, t
 
 
 @pytest.mark.parametrize("name", ["mtsac_mt", "te_ppo_mt50", "rl2_transformer_ml"])
+@needs_released_mujoco
 def test_a_released_run_that_has_moved_repeats_its_score(score, tmp_path, name):
     run = shutil.copytree(RELEASED / "format1" / name, tmp_path / "run")
     config = json.loads((run / "config.json").read_bytes())
@@ -97,6 +99,7 @@ def test_a_released_run_that_has_moved_repeats_its_score(score, tmp_path, name):
     assert scores.get("policy", scores.get("policy test"))["return"] == logged_return(run)
 
 
+@needs_released_mujoco
 def test_a_released_run_needs_no_script_if_an_exact_copy_trained_it(score, tmp_path, capsys):
     run = shutil.copytree(RELEASED / "format1/mtsac_mt", tmp_path / "run")
     record_script(run, "../mine.py")
@@ -105,12 +108,14 @@ def test_a_released_run_needs_no_script_if_an_exact_copy_trained_it(score, tmp_p
     assert score(run, *AS_LOGGED)["policy"]["return"] == logged_return(run)
 
 
+@needs_released_mujoco
 def test_a_released_copy_plays_the_official_protocol_as_the_bundled_script_does(score, tmp_path):
     copy = released_copy("rl2_transformer_ml", tmp_path / "mine.py")
     flags = RELEASED / "format1/rl2_transformer_ml", "--protocol", "official", "--split", "test", *AS_LOGGED
     assert score(*flags, "--script", copy) == score(*flags)
 
 
+@needs_released_mujoco
 def test_an_edited_released_copy_is_launched_filmed_and_scored_in_its_own_simulator(backend, run_sh, score, tmp_path, capsys):
     copy = released_copy("mtsac_mt", tmp_path / "mine.py", "total_reward + float(reward)", "total_reward + float(reward) + 1")
     flags = *TINY, "--tasks", "reach-v3", "--total-timesteps", 80
