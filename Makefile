@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed
+.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed baselines
 
 $(READY): requirements.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
@@ -45,6 +45,9 @@ sync: $(READY)
 
 results: $(READY)
 	$(BIN)/python -m tools.results
+
+baselines: $(READY)
+	$(BIN)/python -m tools.baselines $(ARGS)
 
 speed: $(READY)
 	$(BIN)/python benchmark/speed.py $(ARGS)

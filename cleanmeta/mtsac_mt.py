@@ -3,6 +3,7 @@
     python cleanmeta/mtsac_mt.py --benchmark mt10
     python cleanmeta/mtsac_mt.py --benchmark mt50
     python cleanmeta/mtsac_mt.py --tasks push-v3 pick-place-v3 --total-timesteps 3e5
+    python cleanmeta/mtsac_mt.py --benchmark mt10 --preset plain
     python cleanmeta/mtsac_mt.py --benchmark mt10 --preset reference --device cuda --compile
 
 Training goes in rounds. A round plays one episode in every environment and updates the networks while the simulators
@@ -87,6 +88,8 @@ class Settings:
     __slots__ = ("given",)
     given: set[str]
     unrecorded: dict[str, Any] = {}  # what a run's config.json means by lacking a setting, if not its default
+    method_settings: tuple[str, ...] = ()  # those that choose among the script's methods; `preset_settings` gets them too
+    network_settings: dict[str, str] = {}  # for each network in policy.pt, those that --init-from cannot change
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         self = super().__new__(cls)
@@ -100,6 +103,8 @@ class Settings:
 
 
 # --- end common block: flag types ---
+
+Preset = Literal["fast", "plain", "reference"]  # the first is the default
 
 
 @dataclass
@@ -119,8 +124,9 @@ class Args(Settings):
     final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
     eval_episode_length: Horizon = 500  # steps in an evaluation episode
     tasks: tuple[str, ...] = ()  # one task, or a custom set in place of the benchmark's
-    preset: Literal["fast", "reference"] = "fast"  # sets other flags: tuned for a CPU, or as published
+    preset: Preset = get_args(Preset)[0]  # sets other flags; fast is tuned for a CPU, and reference is as published
     config: str | None = None  # a JSON file of settings; it overrides the preset, and flags override it
+    init_from: str | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     exp_name: str = Path(__file__).stem  # the experiment's name
@@ -140,6 +146,7 @@ class Args(Settings):
     reward_function_version: Literal["v2", "v1", "sparse"] = "v2"  # Meta-World's, or 10 on a step that is a success
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
     features: Literal["relative", "raw"] = "relative"  # scaled relative positions and movements, or the observation
+    whiten: bool = False  # decorrelate those, by the statistics of all that was collected
     action_repeat: Horizon = 3  # steps for which each action is held
     noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
     focus: NonNegative = 4.0  # a task's share of episodes and batches is 1 + focus * its failure rate; 0 for equal shares
@@ -169,6 +176,11 @@ class Args(Settings):
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
     target_entropy: Annotated[float, (-100, 2.77)] = -2.0  # the policy entropy that the temperatures aim for
+    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the critics learn
+    anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the pull towards the parent's actions halves
+
+    network_settings = dict(actor="features whiten action_repeat network actor_width hidden_layers")
+    network_settings |= dict(critics="critic_width critic num_critics reward_scaling")
 
 
 def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
@@ -182,6 +194,13 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             | dict(reward_scaling="std", n_step=1, batch_size=128 * num_tasks, steps_per_update=num_tasks, policy_frequency=1)
             | dict(tau=0.005, policy_lr=3e-4, q_lr=3e-4, weight_decay=0.0, alpha=1.0, target_entropy=-4.0)
         )
+    if preset == "plain":  # the published conditions, at a size for a CPU
+        settings: dict[str, Any] = dict(total_timesteps=2_000_000, episode_length=500, eval_every=200_000)
+        settings |= dict(features="raw", whiten=True, action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, n_step=5)
+        if num_tasks > 10:
+            settings |= dict(total_timesteps=6_000_000, envs_per_task=1, eval_every=1_000_000)
+            return settings | dict(actor_width=256, batch_size=400, steps_per_update=50)
+        return settings | dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks), batch_size=250)
     if num_tasks > 10:
         return dict(total_timesteps=3_600_000, eval_every=500_000, actor_width=256, batch_size=384, steps_per_update=50)
     return dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
@@ -224,6 +243,51 @@ def count_features(kind: str) -> int:
     return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
 
 
+# --- begin common block: whitening ---
+class Whitening(nn.Module):
+    """Decorrelates features (ZCA) by all that were collected, and adds a close-up, tanh(3z). It knows no feature's meaning.
+
+    An observation's two frames are almost equal. This brings out their difference, which is the movement.
+    """
+
+    count: Tensor
+    moments: Tensor
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("moments", torch.zeros(size + 1, size, dtype=torch.float64))  # means of products, then means
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("matrix", torch.eye(size))
+
+    def track(self, features: Tensor) -> None:
+        rows = features.flatten(0, -2).to(self.moments)
+        self.count += len(rows)
+        self.moments.lerp_(F.pad(rows, (0, 1), value=1).T @ rows / len(rows), len(rows) / self.count)
+        products, mean = self.moments[:-1], self.moments[-1]
+        variances, axes = torch.linalg.eigh(products - mean.outer(mean))
+        matrix = axes * (variances + 1e-6).rsqrt() @ axes.T  # some features never vary
+        self.mean[:], self.matrix[:] = mean, F.hardshrink(matrix, 1e-4)  # rounding dust would breed slow denormal numbers
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # bfloat16 would lose that difference
+            white = ((features - self.mean) @ self.matrix).clamp(-5, 5)
+        return torch.cat([white, (3 * white).tanh()], -1)
+
+
+# --- end common block: whitening ---
+
+
+def count_inputs(args: Args) -> int:
+    return count_features(args.features) * (2 if args.whiten else 1)
+
+
+def make_whitening(args: Args) -> Any:
+    return Whitening(count_features(args.features)) if args.whiten else nn.Identity()
+
+
 # Networks. Their `obs` is the output of `extract_features`.
 
 NUM_ATOMS, LOWEST_ATOM, HIGHEST_ATOM = 51, -1.0, 10.0
@@ -246,8 +310,8 @@ def initialise(network: nn.Module, weight_init: Callable[[Tensor], Tensor]) -> N
 
 
 def task_codes(num_tasks: int, args: Args) -> Tensor:
-    """One-hots, doubled beside the relative features so that those do not drown them."""
-    return torch.eye(num_tasks) * (2 if args.features == "relative" else 1)
+    """One-hots, doubled beside scaled features so that those do not drown them."""
+    return torch.eye(num_tasks) * (2 if args.features == "relative" or args.whiten else 1)
 
 
 class Actor(nn.Module):
@@ -258,7 +322,9 @@ class Actor(nn.Module):
     def __init__(self, num_tasks: int, args: Args) -> None:
         super().__init__()
         self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
-        self.net = mlp(count_features(args.features) + num_tasks, args.actor_width, 2 * ACTION_DIM, args)
+        self.whitening = make_whitening(args)
+        self.net = mlp(count_inputs(args) + num_tasks, args.actor_width, 2 * ACTION_DIM, args)
+        by_task(self.net[0], weight=(1, count_inputs(args)))
         self.clip_log_std = args.network == "garage"
         if args.network == "garage":
             initialise(self.net, nn.init.xavier_uniform_)
@@ -267,7 +333,7 @@ class Actor(nn.Module):
 
     def sample(self, obs: Tensor, task: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Actions (batch, 4) and their log-probabilities (batch,), from standard normal `noise`."""
-        mean, log_std = self.net(torch.cat([obs, self.codes[task]], 1)).to(obs.dtype).chunk(2, 1)
+        mean, log_std = self.net(torch.cat([self.whitening(obs), self.codes[task]], 1)).to(obs.dtype).chunk(2, 1)
         log_std = log_std.clamp(-20, 2) if self.clip_log_std else 3.5 * (log_std + 0.5).tanh() - 1.5  # in (-5, 2)
         noise = torch.randn_like(mean) if noise is None else noise
         unsquashed = mean + log_std.exp() * noise
@@ -290,13 +356,16 @@ class Critics(nn.Module):
         self.register_buffer("codes", task_codes(num_tasks, args), persistent=False)
         self.register_buffer("atoms", torch.linspace(LOWEST_ATOM, HIGHEST_ATOM, NUM_ATOMS), persistent=False)
         self.categorical = args.critic != "scalar"  # callers that skip `resolve_critic` rely on atoms by default
-        inputs, outputs = count_features(args.features) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
+        self.whitening = make_whitening(args)
+        inputs, outputs = count_inputs(args) + num_tasks + ACTION_DIM, NUM_ATOMS if self.categorical else 1
         self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
+        for net in cast(Any, self.nets):
+            by_task(net[0], weight=(1, count_inputs(args)))
         if args.network == "garage":
             initialise(self.nets, nn.init.xavier_normal_)
 
     def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([obs, self.codes[task], action], 1)
+        inputs = torch.cat([self.whitening(obs), self.codes[task], action], 1)
         return torch.stack([net(inputs) for net in self.nets]).float()  # (critics, batch, atoms or 1)
 
     def value(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
@@ -485,7 +554,9 @@ class Learner(nn.Module):
         self.args, self.replay, self.updates = args, replay, 0
         self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.critics.whitening = self.targets.whitening = self.actor.whitening
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
+        self.parent = copy.deepcopy(self.actor).requires_grad_(False) if args.init_from else None
         self.to(device)
         self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
         self.critic_weights: list[Tensor] = [*self.critics.parameters()]
@@ -493,13 +564,15 @@ class Learner(nn.Module):
         graphed = args.compile and device.type == "cuda"
         adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
         self.critic_optimizer = adamw(self.critic_weights, args.q_lr)
-        self.actor_optimizer = adamw(self.actor.parameters(), args.policy_lr)
+        policy_lr = torch.tensor(args.policy_lr, device=device) if graphed else args.policy_lr
+        self.actor_optimizer = adamw(self.actor.parameters(), policy_lr)
         self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
         self.optimizers = self.critic_optimizer, self.actor_optimizer
         critic_loss = categorical_critic_loss if self.critics.categorical else scalar_critic_loss
         self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
         self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.anchors = torch.zeros(num_tasks, device=device)
         self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
 
     @torch.no_grad()
@@ -510,7 +583,16 @@ class Learner(nn.Module):
         self.noise: Tensor = kept * previous + math.sqrt(1 - kept**2) * torch.randn_like(previous)
         return self.actor.sample(obs.to(device), task.to(device), self.noise)[0].cpu()
 
+    def thaw(self, share: float, anchors: Tensor) -> None:
+        self.anchors[:] = anchors
+        for group in self.actor_optimizer.param_groups:
+            set_rate(group, share * self.args.policy_lr)
+
     def update(self) -> None:
+        if not self.updates:  # --init-from may have replaced the networks
+            self.targets.load_state_dict(self.critics.state_dict())
+            if self.parent:
+                self.parent.load_state_dict(self.actor.state_dict())
         self.updates += 1
         self.steps[self.updates % self.args.policy_frequency == 0]()
 
@@ -525,6 +607,9 @@ class Learner(nn.Module):
         if train_actor:
             losses = self.actor_loss(self.actor, self.critics, self.log_alpha, batch, args.target_entropy, "none")
             policy_loss, alpha_loss, _ = losses
+            if self.parent:  # critics that have seen only its actions cannot yet judge others
+                drift = self.actor(batch.obs, batch.task) - self.parent(batch.obs, batch.task)
+                policy_loss = policy_loss + self.anchors[batch.task] * drift.square().sum(1)
             self.actor_optimizer.zero_grad()
             (policy_loss + alpha_loss).mean().backward(inputs=self.actor_weights)  # skips the critics' weight gradients
             self.actor_optimizer.step()
@@ -637,12 +722,14 @@ def train(args: Args) -> dict[str, Any]:
         learner = Learner(run.num_tasks, args, replay, run.device)
         curriculum = Curriculum(run.num_tasks, args, run.rng)
         run.keep(learner=learner, statistics=replay.stats | curriculum.arrays(), replay=ReplayFiles(replay))  # for resuming
+        tasks = replay.stats | {"log_alpha": learner.log_alpha, "success": curriculum.arrays()["success"]}
 
-        for envs in run.rounds(actor=learner.actor):  # evaluates and saves when due
+        for envs in run.rounds(actor=learner.actor, critics=learner.critics, tasks=tasks):  # evaluates and saves when due
             task_ids, lenders, acting_tasks = curriculum.plan(run.num_envs, replay.length)
             learning = replay.count > 0 and run.env_steps >= args.learning_starts
             if learning:
                 replay.plan(curriculum.shares(), run.rng.random())
+                learner.thaw(run.thawed(args.frozen_rounds), run.anchors(args.anchor_rounds))
             episodes = Episodes(task_ids, envs.reset(task_ids), args)
             for step in range(replay.length):
                 action = learner.explore(episodes.obs[-1], acting_tasks[step], first=step == 0)
@@ -652,6 +739,8 @@ def train(args: Args) -> dict[str, Any]:
                         learner.update()
                 episodes.add(action, *envs.step_wait())
             replay.add_round(episodes)
+            if args.whiten and run.thawed(args.frozen_rounds) == 1:  # new statistics would change a frozen policy
+                learner.actor.whitening.track(torch.stack(episodes.obs))
             curriculum.record(task_ids, lenders, envs.solved, envs.returns)
             run.log({f"steps/{name}": steps for name, steps in zip(run.task_names, curriculum.steps, strict=True)})
             run.log(learner.metrics() if learning else {})
@@ -803,16 +892,38 @@ def task_splits(settings: dict[str, Any]) -> dict[str, list[str]]:
     return {"train": names, "test": list(held_out) if benchmark.startswith("ml") else []}
 
 
+def method_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name, getattr(Args, name)) for name in Args.method_settings}
+
+
 def departures(args: Args, preset: str) -> dict[str, Any]:
     """The settings that shape learning, and differ from the preset's."""
-    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]))
-    names = [name for name in usual if name not in FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed"}]
+    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]), **method_of(vars(args)))
+    named_apart = {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "init_from", *Args.method_settings}
+    names = [name for name in usual if name not in FREE_SETTINGS | named_apart]
     usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
     return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
 
 
+def inherited_settings(path: str, chosen: dict[str, Any], num_tasks: int) -> dict[str, Any]:
+    """The preset of the run at `path`, and the settings of its networks. Refuses `chosen` ones that do not fit those."""
+    parent = RunFolder(path)
+    if not (parent.has(CONFIG) and parent.has(POLICY)):
+        raise Refusal(f"--init-from {path} has no {CONFIG} and {POLICY}; give the folder of one seed")
+    saved, theirs = load_tensors(parent.path / POLICY), parent.settings()
+    if (preset := chosen.get("preset", theirs["preset"])) != theirs["preset"]:
+        method = method_of(theirs | chosen)
+        chosen = asdict(Args()) | preset_settings(preset, num_tasks, **method) | method | chosen
+    names = [name for network, listed in Args.network_settings.items() if network in saved for name in listed.split()]
+    for name in names:
+        if chosen.get(name, "auto") not in (theirs[name], "auto"):
+            conflict = f"{flag(name)} is {theirs[name]} there, and {chosen[name]} here"
+            raise Refusal(f"the networks of {path} do not fit: {conflict}; use its value, or leave --init-from out")
+    return {name: theirs[name] for name in names} | {"preset": preset}
+
+
 def settle(args: Args, default_preset: bool = False) -> Args:
-    """Checks what `args` was given, and takes the rest from --config, a run in --run-dir, and a preset that is named."""
+    """Checks what `args` was given, and takes the rest from --config, --run-dir, --init-from and a preset that is named."""
     given = checked_settings({name: getattr(args, name) for name in args.given})
     from_file = checked_settings(read_json(Path(given["config"]).expanduser())) if given.get("config") else {}
     run_dir = (from_file | given).get("run_dir")
@@ -826,9 +937,13 @@ def settle(args: Args, default_preset: bool = False) -> Args:
     if "benchmark" not in values and benchmark not in SUITES and values.get("tasks"):  # they replace a default task
         benchmark = f"{family}1"
     choice = choose_tasks(family, benchmark, values.get("tasks", ()), values.get("test_tasks", ()))
-    preset = preset_settings(values.get("preset", Args.preset), len(task_splits(choice)["train"]))
+    chosen, num_tasks = from_file | given, len(task_splits(choice)["train"])
+    if values.get("init_from") and not own:
+        chosen |= inherited_settings(values["init_from"], chosen, num_tasks)
+        values |= chosen
+    preset = preset_settings(values.get("preset", Args.preset), num_tasks, **method_of(values))
     if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
-        values |= {name: value for name, value in preset.items() if name not in from_file | given}
+        values |= {name: value for name, value in preset.items() if name not in chosen}
     args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
     presets = [args.preset, *get_args(setting_types()["preset"])]
     nearest = min(presets, key=lambda name: len(departures(args, name)))
@@ -944,6 +1059,11 @@ def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> C
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class CudaGraphed:
@@ -1670,7 +1790,7 @@ class RunFolder:
             (code,) = about["code"]
             if old.get("goals_sha256") != about["goals_sha256"]:
                 raise Refusal(f"the goals differ from those of {self.path}; use its script and {old.get('versions')}")
-            about["id"] = old.get("id", about["id"])
+            about["id"], about["parent"] = old.get("id", about["id"]), old.get("parent")
             about["script"] = old.get("script") if about["script"] == SCRIPT else about["script"]
             about["code"] = old.get("code", [{"sha256": None, "environment": None, "from_step": 0}])
             if about["code"][-1] | {"from_step": 0} != code:
@@ -1708,7 +1828,65 @@ class RunFolder:
             raise Refusal(f"this script does not reproduce the policy of {self.path} ({reason}); {self.own_code()}") from None
         if about.get("script_sha256", SOURCE_SHA256) != SOURCE_SHA256:
             print(f"Another version of this script trained {self.path}; the policy's actions agree.", file=sys.stderr)
-        return new_agent(saved, args, num_tasks, **options)
+        agent = new_agent(saved, args, num_tasks, **options)
+        agent.task_names = about["train_tasks"]
+        return agent
+
+
+def by_task(module: nn.Module, **axes: tuple[int, int]) -> None:
+    """Marks a module's tensors that have an entry for each task: their dimension, and the first task's index along it."""
+    vars(module)["task_axes"] = axes
+
+
+def state_of(part: Any) -> dict[str, Any]:
+    return part if isinstance(part, dict) else part.state_dict()
+
+
+def task_axes(part: Any) -> dict[str, tuple[int, int]]:
+    if isinstance(part, dict):
+        return dict.fromkeys(part, (0, 0))
+    marked = [(path, vars(module).get("task_axes", {})) for path, module in part.named_modules(remove_duplicate=False)]
+    return {f"{path}.{name}".lstrip("."): axis for path, axes in marked for name, axis in axes.items()}
+
+
+@torch.no_grad()
+def copy_by_task(part: Any, saved: dict[str, Tensor], names: list[str], saved_names: list[str]) -> None:
+    """Loads `saved` into `part`, whose tasks may differ. A task that is new keeps the entries that it has."""
+    axes = task_axes(part)
+    for key, tensor in state_of(part).items():
+        source = saved[key]
+        if key in axes:
+            dim, first = axes[key]
+            before, theirs, after = source.tensor_split([first, first + len(saved_names)], dim)
+            ours = tensor.cpu().narrow(dim, first, len(names)).split(1, dim)
+            by_name = dict(zip(names, ours, strict=True)) | dict(zip(saved_names, theirs.split(1, dim), strict=True))
+            source = torch.cat([before, *(by_name[name] for name in names), after], dim)
+        if source.shape != tensor.shape:
+            raise ValueError(f"{key} has another shape")
+        tensor.copy_(source)
+
+
+def inherit(networks: dict[str, Any], args: Args, names: list[str]) -> dict[str, Any]:
+    """Starts `networks` from the run of --init-from, and returns what config.json records about that run."""
+    parent = RunFolder(str(args.init_from))
+    original, about, saved = parent.load_agent(), parent.config()["run"], load_tensors(parent.path / POLICY)
+    shared, taken = [name for name in names if name in about["train_tasks"]], [name for name in networks if name in saved]
+    try:
+        for name in taken:
+            copy_by_task(networks[name], saved[name], names, about["train_tasks"])
+        agent = new_agent(cpu_copy({name: state_of(part) for name, part in networks.items()}), args, len(names))
+        agent.task_names, obs = names, np.random.RandomState(0).uniform(0, 0.6, (len(shared), OBS_DIM))
+        if shared and hasattr(agent, "one_hots"):
+            actions = [each.eval_action(obs, shared) for each in (agent, original)]
+            if not np.allclose(actions[0], actions[1], atol=1e-5):
+                raise ValueError("its tasks would act differently")
+    except (KeyError, RuntimeError, ValueError) as error:
+        remedy = "use that run's settings, and mark weights of single tasks with `by_task`"
+        raise Refusal(f"the networks of {parent.path} do not fit ({error!s:.200}); {remedy}") from None
+    result = read_json(parent.path / RESULT) if parent.has(RESULT) else {}
+    record = {"path": str(parent.path), "id": about.get("id"), "env_steps": result.get("env_steps"), "networks": taken}
+    record |= {"policy_sha256": hashlib.sha256((parent.path / POLICY).read_bytes()).hexdigest()}
+    return record | {"train_tasks": about["train_tasks"], "parent": about.get("parent")}
 
 
 class LogBook:
@@ -1791,6 +1969,7 @@ class Run(ExitStack):
         self.args, self.score, self.splits = args, score, task_splits(vars(args))
         self.task_names, self.num_tasks = self.splits["train"], len(self.splits["train"])
         self.device, self.num_envs = choose_device(args.device), self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * getattr(args, "k", 1)
         self.num_workers, self.log_book = share_cores(args, self.num_envs), LogBook()
         self.started = self.saved_at = time.monotonic()
         self.env_steps = self.stop_signal = 0
@@ -1804,8 +1983,11 @@ class Run(ExitStack):
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
 
-    def rounds(self, **networks: nn.Module) -> Iterator[TrainingEnvs]:
-        """Yields the environments once for each round. `networks` go into policy.pt, and from there to `make_agent`."""
+    def rounds(self, **networks: nn.Module | dict[str, Tensor]) -> Iterator[TrainingEnvs]:
+        """Yields the environments once for each round.
+
+        `networks` go into policy.pt, and from there to `make_agent` and --init-from. A dict holds (tasks,) tensors.
+        """
         self.networks, args, log = networks, self.args, self.log_book
         if self._open():
             envs = TrainingEnvs(self)
@@ -1831,6 +2013,17 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def thawed(self, frozen_rounds: int) -> float:
+        """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
+        if not self.args.init_from or not frozen_rounds:
+            return 1.0
+        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+
+    def anchors(self, half_life: int) -> Tensor:
+        """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
+        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
+
     def log(self, row: dict[str, float]) -> None:
         self.row |= row
 
@@ -1838,6 +2031,9 @@ class Run(ExitStack):
         """Raises `Stopped` if a signal has come. Long work should call it often."""
         if self.stop_signal:
             raise Stopped(self.stop_signal)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.networks.items() if isinstance(part, nn.Module)}
 
     def _make_envs(self) -> dict[str, Any]:
         """Returns what config.json says about the run."""
@@ -1854,11 +2050,17 @@ class Run(ExitStack):
         about |= {"test_tasks": self.splits["test"], "departures": departures(args, args.preset), "environment": environment}
         about |= {"goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest()}
         about |= {"code": [{"sha256": SOURCE_SHA256, "environment": environment, "from_step": 0}]}
+        about |= {"method": method_of(vars(args)), "parent": None}
+        about["parameters"] = {name: sum(map(torch.numel, net.parameters())) for name, net in self.modules().items()}
         return about | {"script_sha256": SOURCE_SHA256} | describe_machine(self.device)
 
     def _open(self) -> bool:
         """Makes every check, and only then writes. Returns whether there is work to do."""
         args, log, about = self.args, self.log_book, self._make_envs()
+        for name in () if args.init_from else about["departures"].keys() & {"frozen_rounds", "anchor_rounds"}:
+            raise Refusal(f"{flag(name)} applies only to a warm start; add --init-from RUN, or leave it out")
+        if args.init_from and not (args.run_dir and RunFolder(args.run_dir).settings()):
+            about["parent"] = inherit(self.networks, args, self.task_names)
         try:
             self.folder = folder = RunFolder(args.run_dir) if args.run_dir else RunFolder.new(args)
             folder.lock(self)
@@ -1866,6 +2068,7 @@ class Run(ExitStack):
             raise Refusal(f"cannot write to {args.run_dir or 'runs'} ({error.strerror}); choose another --run-dir") from None
         config = vars(args) | {"config": None, "run_dir": None, "run": about}  # so that the file can start another run
         changed = folder.reopen(config)
+        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
         if folder.has(RESULT) and not changed & RESULT_SETTINGS:
             print("This run is finished; a larger --total-timesteps extends it.")
             self.result = read_json(folder.path / RESULT)
@@ -1873,7 +2076,7 @@ class Run(ExitStack):
             return False
         if folder.has(CHECKPOINT, POLICY, RESULT):
             self._restore()
-        if args.total_timesteps <= self.env_steps - self.num_envs * args.episode_length * getattr(args, "k", 1):
+        if args.total_timesteps <= self.env_steps - self.round_steps:
             raise Refusal(f"{folder.path} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
         if args.track:
             log.track(args, config, folder.path, self)
@@ -1886,11 +2089,13 @@ class Run(ExitStack):
         folder.write_json(CONFIG, config)
         folder.write_script()
         self._write_evals()
-        changes = "".join(f", {flag(name)} {value}" for name, value in about["departures"].items())
+        changes = "".join(f", {flag(name)} {value}" for name, value in (about["method"] | about["departures"]).items())
         print(f"{args.exp_name} on {args.benchmark} ({', '.join(self.task_names)}): {args.preset} preset{changes}")
         print(
             f"{self.num_envs} of {about['environment'] or 'the lean environment'}, {self.num_workers} workers, {self.device}"
         )
+        if about["parent"]:
+            print(f"A warm start from {about['parent']['path']}")
         print(f"Resuming at step {self.env_steps:,} in" if self.env_steps else "Writing to", folder.path, flush=True)
         log.open(args, folder.path, self.env_steps, args.total_timesteps, self.row, self)
         self._mark()
@@ -1934,12 +2139,12 @@ class Run(ExitStack):
 
     def _mark(self) -> None:
         """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
-        state = {name: part if isinstance(part, dict) else part.state_dict() for name, part in self.parts.items()}
+        state = {name: state_of(part) for name, part in self.parts.items()}
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
         progress = {"env_steps": self.env_steps, "last_row": self.row, "seconds": self.log_book.seconds, "state": state}
         self.marked = cpu_copy(progress) | {"evals": list(self.evals)}
-        self.weights = cpu_copy({name: network.state_dict() for name, network in self.networks.items()})
+        self.weights = cpu_copy({name: state_of(part) for name, part in self.networks.items()})
 
     def _save(self) -> None:
         self.log_book.writer.flush()
@@ -1952,7 +2157,7 @@ class Run(ExitStack):
     def _end_round(self) -> None:
         log, row = self.log_book, {tag: float(value) for tag, value in (self.envs.metrics() | self.row).items()}
         broken = [tag for tag, value in row.items() if not math.isfinite(value)]
-        broken += [name for name, net in self.networks.items() if not all(w.isfinite().all() for w in net.parameters())]
+        broken += [name for name, net in self.modules().items() if not all(w.isfinite().all() for w in net.parameters())]
         if broken:
             raise Fault(f"non-finite {', '.join(broken)} at step {self.envs.env_steps:,}; lower the learning rates")
         self.env_steps = self.envs.env_steps
@@ -2051,6 +2256,8 @@ class ReplayFiles:
 class Agent:
     """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
 
+    task_names: Sequence[str] = ()  # in the order of the one-hot; `load_agent` sets them
+
     def __init__(self, policy: nn.Module, num_tasks: int, features: str, action_repeat: int) -> None:
         # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
         self.policy = copy.deepcopy(policy).to("cpu", torch.float64).requires_grad_(False)
@@ -2065,16 +2272,30 @@ class Agent:
             self._clear(len(env_mask))
         self.steps[np.asarray(env_mask, bool)] = 0
 
-    def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        """(batch, 39 + tasks) to (batch, 4)."""
+    def one_hots(self, names: Sequence[str]) -> np.ndarray:
+        """(names, tasks)."""
+        if unknown := [name for name in names if name not in self.task_names]:
+            raise ValueError(f"this agent has no task {unknown[0]!r:.80}; its tasks are {', '.join(self.task_names)}")
+        return np.eye(self.num_tasks)[[self.task_names.index(name) for name in names]]
+
+    def eval_action(self, observations: np.ndarray, task: str | Sequence[str] | None = None) -> np.ndarray:
+        """(batch, 39 + tasks) to (batch, 4). Given a `task`'s name, or one for each row, it takes (batch, 39)."""
         obs = np.asarray(observations, np.float64)
+        if task is not None:
+            names = [task] * len(obs) if isinstance(task, str) else task
+            if obs.shape != (len(names), OBS_DIM):
+                raise ValueError(f"expected a row of {OBS_DIM} numbers for each task's name, got shape {obs.shape}")
+            obs = np.hstack([obs, self.one_hots(names)])
         if obs.ndim != 2 or obs.shape[1] != OBS_DIM + self.num_tasks:
             raise ValueError(f"expected rows of {OBS_DIM} numbers and a one-hot of {self.num_tasks}, got shape {obs.shape}")
+        one_hots = obs[:, OBS_DIM:]
+        if len(invalid := np.flatnonzero(((one_hots == 1).sum(1) != 1) | ((one_hots != 0).sum(1) != 1))):
+            raise ValueError(f"row {invalid[0]} does not end in a one-hot; give one 1 among zeros, or name the `task`")
         if len(obs) != len(self.steps):
             self._clear(len(obs))
         if (due := self.steps % self.action_repeat == 0).any():
             features = torch.from_numpy(extract_features(obs[due, :OBS_DIM], self.features))
-            self.actions[due] = self.policy(features, torch.from_numpy(obs[due, OBS_DIM:].argmax(1))).numpy()
+            self.actions[due] = self.policy(features, torch.from_numpy(one_hots[due].argmax(1))).numpy()
         self.steps += 1
         return self.actions.copy()
 

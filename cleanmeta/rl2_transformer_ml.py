@@ -90,6 +90,8 @@ class Settings:
     __slots__ = ("given",)
     given: set[str]
     unrecorded: dict[str, Any] = {}  # what a run's config.json means by lacking a setting, if not its default
+    method_settings: tuple[str, ...] = ()  # those that choose among the script's methods; `preset_settings` gets them too
+    network_settings: dict[str, str] = {}  # for each network in policy.pt, those that --init-from cannot change
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         self = super().__new__(cls)
@@ -103,6 +105,8 @@ class Settings:
 
 
 # --- end common block: flag types ---
+
+Preset = Literal["fast", "reference"]  # the first is the default
 
 
 @dataclass
@@ -124,8 +128,9 @@ class Args(Settings):
     final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
     eval_episode_length: Horizon = 500  # steps in an evaluation episode
     tasks: tuple[str, ...] = ()  # one task, or a custom set in place of the benchmark's
-    preset: Literal["fast", "reference"] = "fast"  # sets other flags: tuned for a CPU, or as published
+    preset: Preset = get_args(Preset)[0]  # sets other flags; fast is tuned for a CPU, and reference is as published
     config: str | None = None  # a JSON file of settings; it overrides the preset, and flags override it
+    init_from: str | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     exp_name: str = Path(__file__).stem  # the experiment's name
@@ -190,12 +195,17 @@ class Args(Settings):
     max_grad_norm: NonNegative = 0.0  # the longest gradient; 0 for no limit
     alpha: NonNegative = 0.01  # every task's first entropy temperature; 0 for no entropy bonus
     target_entropy: Annotated[float, (-100, 2.77)] = -2.0  # the policy entropy that the temperatures aim for
+    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the critics learn
+    anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the pull towards the parent's actions halves
 
     # Adapting, after training
     retry_noise: NonNegative = 0.5  # how far the agent shifts its state, to try something else after a poor episode
     finetune_updates: CountOrZero = 100  # updates between two episodes, for load_agent(finetune=True)
 
     unrecorded = dict(context="window", blind_trials=0.0, hindsight_weight=0.0, retry_noise=0.0)  # in an older config.json
+    network_settings = dict(model="features summary hide_rl2s show_goal traj_encoder context memory_size memory_layers")
+    network_settings["model"] += " attention_heads token_layers max_seq_len blind_trials action_repeat"
+    network_settings |= dict(actor="actor_width gammas", critics="critic_width num_critics num_bins bins")
 
 
 def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
@@ -815,15 +825,22 @@ class Learner(nn.Module):
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
         self.hindsight = nn.Linear(args.memory_size, POSE) if args.hindsight_weight else nn.Identity()
+        self.parent: Any = None
+        if args.init_from:
+            self.parent = copy.deepcopy(nn.ModuleDict({"model": self.model, "actor": self.actor})).requires_grad_(False)
+        self.anchors = torch.zeros(num_tasks, device=device)
         self.to(device)
-        self.weights = [w for network in (self.model, self.actor, self.critics, self.hindsight) for w in network.parameters()]
+        policy_weights = [*self.model.parameters(), *self.actor.parameters()]
+        other_weights = [*self.critics.parameters(), *self.hindsight.parameters()]
+        self.weights, self.thawed = policy_weights + other_weights, 1.0
         self.head_weights: list[Tensor] = [*self.critics.parameters()]
         self.target_weights: list[Tensor] = [*self.target_critics.parameters()]
         if args.targets == "two-hot":  # only these use the target actor
             self.head_weights += self.actor.parameters()
             self.target_weights += self.target_actor.parameters()
         graphed = args.compile and device.type == "cuda"
-        groups: list[dict] = [{"params": self.weights}, {"params": [self.log_alpha], "weight_decay": 0}]
+        groups: list[dict] = [{"params": policy_weights}, {"params": other_weights}]
+        groups.append({"params": [self.log_alpha], "weight_decay": 0})
         self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=graphed)
         for group in self.optimizer.param_groups:  # a tensor, so that a CUDA graph follows the warm-up
             group["lr"] = torch.zeros((), device=device)
@@ -853,6 +870,10 @@ class Learner(nn.Module):
         if args.hindsight_weight:
             loss = hindsight_loss(self.hindsight(states[:, :-1, : args.memory_size]), batch)
             total = total + args.hindsight_weight * valid_mean(loss, batch)
+        if train_actor and self.parent is not None:  # critics that have seen only its actions cannot yet judge others
+            original = self.parent.actor(self.parent.model(batch.tokens, batch.trial, batch.position)[:, :-1])
+            drift = self.actor(states[:, :-1]).mean.tanh() - original.mean.tanh()
+            total = total + reduced(self.anchors[batch.task, None, None] * drift.square().sum(3), batch, "mean")
         if train_actor:
             log_alpha = self.log_alpha[batch.task]
             alpha = args.alpha * log_alpha.detach().exp()
@@ -876,9 +897,15 @@ class Learner(nn.Module):
                 torch._foreach_lerp_(self.target_weights, self.head_weights, self.args.tau)
 
     def update(self) -> None:
+        if not self.updates:  # --init-from may have replaced the networks
+            self.target_actor.load_state_dict(self.actor.state_dict())
+            self.target_critics.load_state_dict(self.critics.state_dict())
+            for name, network in (self.parent or {}).items():
+                network.load_state_dict(getattr(self, name).state_dict())
         self.updates += 1
-        for group in self.optimizer.param_groups:
-            group["lr"].fill_(self.args.learning_rate * min(1, self.updates / self.args.warmup_updates))
+        rate = self.args.learning_rate * min(1, self.updates / self.args.warmup_updates)
+        for group, share in zip(self.optimizer.param_groups, (self.thawed, 1, self.thawed), strict=True):
+            set_rate(group, share * rate)
         self.steps[self.updates % self.args.policy_frequency == 0]()
 
     def metrics(self) -> dict[str, float]:
@@ -1141,12 +1168,11 @@ class Finetuner(Learner):
     replay: Practice
 
     def __init__(self, weights: dict[str, Any], args: Args) -> None:
-        args = replace(args, compile=False, amp=False, **FINETUNE_SETTINGS)
+        args = replace(args, compile=False, amp=False, init_from=None, **FINETUNE_SETTINGS)
         with torch.random.fork_rng(devices=[]):
             super().__init__(1, args, Practice(args), torch.device("cpu"))
         for name in ("actor", "critics"):
             getattr(self, name).load_state_dict(weights[name])
-            getattr(self, f"target_{name}").load_state_dict(weights[name])
         self.best_actor, self.best_episode = copy.deepcopy(self.actor), 0
         self.needs_updates = False  # before the next episode
 
@@ -1252,11 +1278,14 @@ def train(args: Args) -> dict[str, Any]:
         learner = Learner(run.num_tasks, args, replay, run.device)
         curriculum = Curriculum(run.num_tasks, args, run.rng)
         run.keep(learner=learner, statistics=curriculum.arrays(), replay=ReplayFiles(replay))  # for resuming
+        networks: dict[str, Any] = {"model": learner.model, "actor": learner.actor, "critics": learner.critics}
+        networks["tasks"] = {"log_alpha": learner.log_alpha, "success": curriculum.arrays()["success"]}
 
-        for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics):  # evaluates and saves
+        for envs in run.rounds(**networks):  # evaluates and saves when due
             task_ids, learning = curriculum.plan(run.num_envs), replay.count > 0
             if learning:
                 replay.plan(curriculum.shares())
+                learner.thawed, learner.anchors[:] = run.thawed(args.frozen_rounds), run.anchors(args.anchor_rounds)
             trials = Trials(task_ids, learner, replay)
             for episode in range(args.k):
                 obs = envs.reset(task_ids, same_goals=episode > 0)
@@ -1423,16 +1452,38 @@ def task_splits(settings: dict[str, Any]) -> dict[str, list[str]]:
     return {"train": names, "test": list(held_out) if benchmark.startswith("ml") else []}
 
 
+def method_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name, getattr(Args, name)) for name in Args.method_settings}
+
+
 def departures(args: Args, preset: str) -> dict[str, Any]:
     """The settings that shape learning, and differ from the preset's."""
-    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]))
-    names = [name for name in usual if name not in FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed"}]
+    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]), **method_of(vars(args)))
+    named_apart = {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "init_from", *Args.method_settings}
+    names = [name for name in usual if name not in FREE_SETTINGS | named_apart]
     usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
     return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
 
 
+def inherited_settings(path: str, chosen: dict[str, Any], num_tasks: int) -> dict[str, Any]:
+    """The preset of the run at `path`, and the settings of its networks. Refuses `chosen` ones that do not fit those."""
+    parent = RunFolder(path)
+    if not (parent.has(CONFIG) and parent.has(POLICY)):
+        raise Refusal(f"--init-from {path} has no {CONFIG} and {POLICY}; give the folder of one seed")
+    saved, theirs = load_tensors(parent.path / POLICY), parent.settings()
+    if (preset := chosen.get("preset", theirs["preset"])) != theirs["preset"]:
+        method = method_of(theirs | chosen)
+        chosen = asdict(Args()) | preset_settings(preset, num_tasks, **method) | method | chosen
+    names = [name for network, listed in Args.network_settings.items() if network in saved for name in listed.split()]
+    for name in names:
+        if chosen.get(name, "auto") not in (theirs[name], "auto"):
+            conflict = f"{flag(name)} is {theirs[name]} there, and {chosen[name]} here"
+            raise Refusal(f"the networks of {path} do not fit: {conflict}; use its value, or leave --init-from out")
+    return {name: theirs[name] for name in names} | {"preset": preset}
+
+
 def settle(args: Args, default_preset: bool = False) -> Args:
-    """Checks what `args` was given, and takes the rest from --config, a run in --run-dir, and a preset that is named."""
+    """Checks what `args` was given, and takes the rest from --config, --run-dir, --init-from and a preset that is named."""
     given = checked_settings({name: getattr(args, name) for name in args.given})
     from_file = checked_settings(read_json(Path(given["config"]).expanduser())) if given.get("config") else {}
     run_dir = (from_file | given).get("run_dir")
@@ -1446,9 +1497,13 @@ def settle(args: Args, default_preset: bool = False) -> Args:
     if "benchmark" not in values and benchmark not in SUITES and values.get("tasks"):  # they replace a default task
         benchmark = f"{family}1"
     choice = choose_tasks(family, benchmark, values.get("tasks", ()), values.get("test_tasks", ()))
-    preset = preset_settings(values.get("preset", Args.preset), len(task_splits(choice)["train"]))
+    chosen, num_tasks = from_file | given, len(task_splits(choice)["train"])
+    if values.get("init_from") and not own:
+        chosen |= inherited_settings(values["init_from"], chosen, num_tasks)
+        values |= chosen
+    preset = preset_settings(values.get("preset", Args.preset), num_tasks, **method_of(values))
     if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
-        values |= {name: value for name, value in preset.items() if name not in from_file | given}
+        values |= {name: value for name, value in preset.items() if name not in chosen}
     args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
     presets = [args.preset, *get_args(setting_types()["preset"])]
     nearest = min(presets, key=lambda name: len(departures(args, name)))
@@ -1564,6 +1619,11 @@ def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> C
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class CudaGraphed:
@@ -2290,7 +2350,7 @@ class RunFolder:
             (code,) = about["code"]
             if old.get("goals_sha256") != about["goals_sha256"]:
                 raise Refusal(f"the goals differ from those of {self.path}; use its script and {old.get('versions')}")
-            about["id"] = old.get("id", about["id"])
+            about["id"], about["parent"] = old.get("id", about["id"]), old.get("parent")
             about["script"] = old.get("script") if about["script"] == SCRIPT else about["script"]
             about["code"] = old.get("code", [{"sha256": None, "environment": None, "from_step": 0}])
             if about["code"][-1] | {"from_step": 0} != code:
@@ -2328,7 +2388,65 @@ class RunFolder:
             raise Refusal(f"this script does not reproduce the policy of {self.path} ({reason}); {self.own_code()}") from None
         if about.get("script_sha256", SOURCE_SHA256) != SOURCE_SHA256:
             print(f"Another version of this script trained {self.path}; the policy's actions agree.", file=sys.stderr)
-        return new_agent(saved, args, num_tasks, **options)
+        agent = new_agent(saved, args, num_tasks, **options)
+        agent.task_names = about["train_tasks"]
+        return agent
+
+
+def by_task(module: nn.Module, **axes: tuple[int, int]) -> None:
+    """Marks a module's tensors that have an entry for each task: their dimension, and the first task's index along it."""
+    vars(module)["task_axes"] = axes
+
+
+def state_of(part: Any) -> dict[str, Any]:
+    return part if isinstance(part, dict) else part.state_dict()
+
+
+def task_axes(part: Any) -> dict[str, tuple[int, int]]:
+    if isinstance(part, dict):
+        return dict.fromkeys(part, (0, 0))
+    marked = [(path, vars(module).get("task_axes", {})) for path, module in part.named_modules(remove_duplicate=False)]
+    return {f"{path}.{name}".lstrip("."): axis for path, axes in marked for name, axis in axes.items()}
+
+
+@torch.no_grad()
+def copy_by_task(part: Any, saved: dict[str, Tensor], names: list[str], saved_names: list[str]) -> None:
+    """Loads `saved` into `part`, whose tasks may differ. A task that is new keeps the entries that it has."""
+    axes = task_axes(part)
+    for key, tensor in state_of(part).items():
+        source = saved[key]
+        if key in axes:
+            dim, first = axes[key]
+            before, theirs, after = source.tensor_split([first, first + len(saved_names)], dim)
+            ours = tensor.cpu().narrow(dim, first, len(names)).split(1, dim)
+            by_name = dict(zip(names, ours, strict=True)) | dict(zip(saved_names, theirs.split(1, dim), strict=True))
+            source = torch.cat([before, *(by_name[name] for name in names), after], dim)
+        if source.shape != tensor.shape:
+            raise ValueError(f"{key} has another shape")
+        tensor.copy_(source)
+
+
+def inherit(networks: dict[str, Any], args: Args, names: list[str]) -> dict[str, Any]:
+    """Starts `networks` from the run of --init-from, and returns what config.json records about that run."""
+    parent = RunFolder(str(args.init_from))
+    original, about, saved = parent.load_agent(), parent.config()["run"], load_tensors(parent.path / POLICY)
+    shared, taken = [name for name in names if name in about["train_tasks"]], [name for name in networks if name in saved]
+    try:
+        for name in taken:
+            copy_by_task(networks[name], saved[name], names, about["train_tasks"])
+        agent = new_agent(cpu_copy({name: state_of(part) for name, part in networks.items()}), args, len(names))
+        agent.task_names, obs = names, np.random.RandomState(0).uniform(0, 0.6, (len(shared), OBS_DIM))
+        if shared and hasattr(agent, "one_hots"):
+            actions = [each.eval_action(obs, shared) for each in (agent, original)]
+            if not np.allclose(actions[0], actions[1], atol=1e-5):
+                raise ValueError("its tasks would act differently")
+    except (KeyError, RuntimeError, ValueError) as error:
+        remedy = "use that run's settings, and mark weights of single tasks with `by_task`"
+        raise Refusal(f"the networks of {parent.path} do not fit ({error!s:.200}); {remedy}") from None
+    result = read_json(parent.path / RESULT) if parent.has(RESULT) else {}
+    record = {"path": str(parent.path), "id": about.get("id"), "env_steps": result.get("env_steps"), "networks": taken}
+    record |= {"policy_sha256": hashlib.sha256((parent.path / POLICY).read_bytes()).hexdigest()}
+    return record | {"train_tasks": about["train_tasks"], "parent": about.get("parent")}
 
 
 class LogBook:
@@ -2411,6 +2529,7 @@ class Run(ExitStack):
         self.args, self.score, self.splits = args, score, task_splits(vars(args))
         self.task_names, self.num_tasks = self.splits["train"], len(self.splits["train"])
         self.device, self.num_envs = choose_device(args.device), self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * getattr(args, "k", 1)
         self.num_workers, self.log_book = share_cores(args, self.num_envs), LogBook()
         self.started = self.saved_at = time.monotonic()
         self.env_steps = self.stop_signal = 0
@@ -2424,8 +2543,11 @@ class Run(ExitStack):
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
 
-    def rounds(self, **networks: nn.Module) -> Iterator[TrainingEnvs]:
-        """Yields the environments once for each round. `networks` go into policy.pt, and from there to `make_agent`."""
+    def rounds(self, **networks: nn.Module | dict[str, Tensor]) -> Iterator[TrainingEnvs]:
+        """Yields the environments once for each round.
+
+        `networks` go into policy.pt, and from there to `make_agent` and --init-from. A dict holds (tasks,) tensors.
+        """
         self.networks, args, log = networks, self.args, self.log_book
         if self._open():
             envs = TrainingEnvs(self)
@@ -2451,6 +2573,17 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def thawed(self, frozen_rounds: int) -> float:
+        """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
+        if not self.args.init_from or not frozen_rounds:
+            return 1.0
+        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+
+    def anchors(self, half_life: int) -> Tensor:
+        """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
+        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
+
     def log(self, row: dict[str, float]) -> None:
         self.row |= row
 
@@ -2458,6 +2591,9 @@ class Run(ExitStack):
         """Raises `Stopped` if a signal has come. Long work should call it often."""
         if self.stop_signal:
             raise Stopped(self.stop_signal)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.networks.items() if isinstance(part, nn.Module)}
 
     def _make_envs(self) -> dict[str, Any]:
         """Returns what config.json says about the run."""
@@ -2474,11 +2610,17 @@ class Run(ExitStack):
         about |= {"test_tasks": self.splits["test"], "departures": departures(args, args.preset), "environment": environment}
         about |= {"goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest()}
         about |= {"code": [{"sha256": SOURCE_SHA256, "environment": environment, "from_step": 0}]}
+        about |= {"method": method_of(vars(args)), "parent": None}
+        about["parameters"] = {name: sum(map(torch.numel, net.parameters())) for name, net in self.modules().items()}
         return about | {"script_sha256": SOURCE_SHA256} | describe_machine(self.device)
 
     def _open(self) -> bool:
         """Makes every check, and only then writes. Returns whether there is work to do."""
         args, log, about = self.args, self.log_book, self._make_envs()
+        for name in () if args.init_from else about["departures"].keys() & {"frozen_rounds", "anchor_rounds"}:
+            raise Refusal(f"{flag(name)} applies only to a warm start; add --init-from RUN, or leave it out")
+        if args.init_from and not (args.run_dir and RunFolder(args.run_dir).settings()):
+            about["parent"] = inherit(self.networks, args, self.task_names)
         try:
             self.folder = folder = RunFolder(args.run_dir) if args.run_dir else RunFolder.new(args)
             folder.lock(self)
@@ -2486,6 +2628,7 @@ class Run(ExitStack):
             raise Refusal(f"cannot write to {args.run_dir or 'runs'} ({error.strerror}); choose another --run-dir") from None
         config = vars(args) | {"config": None, "run_dir": None, "run": about}  # so that the file can start another run
         changed = folder.reopen(config)
+        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
         if folder.has(RESULT) and not changed & RESULT_SETTINGS:
             print("This run is finished; a larger --total-timesteps extends it.")
             self.result = read_json(folder.path / RESULT)
@@ -2493,7 +2636,7 @@ class Run(ExitStack):
             return False
         if folder.has(CHECKPOINT, POLICY, RESULT):
             self._restore()
-        if args.total_timesteps <= self.env_steps - self.num_envs * args.episode_length * getattr(args, "k", 1):
+        if args.total_timesteps <= self.env_steps - self.round_steps:
             raise Refusal(f"{folder.path} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
         if args.track:
             log.track(args, config, folder.path, self)
@@ -2506,11 +2649,13 @@ class Run(ExitStack):
         folder.write_json(CONFIG, config)
         folder.write_script()
         self._write_evals()
-        changes = "".join(f", {flag(name)} {value}" for name, value in about["departures"].items())
+        changes = "".join(f", {flag(name)} {value}" for name, value in (about["method"] | about["departures"]).items())
         print(f"{args.exp_name} on {args.benchmark} ({', '.join(self.task_names)}): {args.preset} preset{changes}")
         print(
             f"{self.num_envs} of {about['environment'] or 'the lean environment'}, {self.num_workers} workers, {self.device}"
         )
+        if about["parent"]:
+            print(f"A warm start from {about['parent']['path']}")
         print(f"Resuming at step {self.env_steps:,} in" if self.env_steps else "Writing to", folder.path, flush=True)
         log.open(args, folder.path, self.env_steps, args.total_timesteps, self.row, self)
         self._mark()
@@ -2554,12 +2699,12 @@ class Run(ExitStack):
 
     def _mark(self) -> None:
         """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
-        state = {name: part if isinstance(part, dict) else part.state_dict() for name, part in self.parts.items()}
+        state = {name: state_of(part) for name, part in self.parts.items()}
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
         progress = {"env_steps": self.env_steps, "last_row": self.row, "seconds": self.log_book.seconds, "state": state}
         self.marked = cpu_copy(progress) | {"evals": list(self.evals)}
-        self.weights = cpu_copy({name: network.state_dict() for name, network in self.networks.items()})
+        self.weights = cpu_copy({name: state_of(part) for name, part in self.networks.items()})
 
     def _save(self) -> None:
         self.log_book.writer.flush()
@@ -2572,7 +2717,7 @@ class Run(ExitStack):
     def _end_round(self) -> None:
         log, row = self.log_book, {tag: float(value) for tag, value in (self.envs.metrics() | self.row).items()}
         broken = [tag for tag, value in row.items() if not math.isfinite(value)]
-        broken += [name for name, net in self.networks.items() if not all(w.isfinite().all() for w in net.parameters())]
+        broken += [name for name, net in self.modules().items() if not all(w.isfinite().all() for w in net.parameters())]
         if broken:
             raise Fault(f"non-finite {', '.join(broken)} at step {self.envs.env_steps:,}; lower the learning rates")
         self.env_steps = self.envs.env_steps

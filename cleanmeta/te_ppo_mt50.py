@@ -88,6 +88,8 @@ class Settings:
     __slots__ = ("given",)
     given: set[str]
     unrecorded: dict[str, Any] = {}  # what a run's config.json means by lacking a setting, if not its default
+    method_settings: tuple[str, ...] = ()  # those that choose among the script's methods; `preset_settings` gets them too
+    network_settings: dict[str, str] = {}  # for each network in policy.pt, those that --init-from cannot change
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         self = super().__new__(cls)
@@ -101,6 +103,8 @@ class Settings:
 
 
 # --- end common block: flag types ---
+
+Preset = Literal["fast", "reference"]  # the first is the default
 
 
 @dataclass
@@ -120,8 +124,9 @@ class Args(Settings):
     final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
     eval_episode_length: Horizon = 500  # steps in an evaluation episode
     tasks: tuple[str, ...] = ()  # one task, or a custom set in place of the benchmark's
-    preset: Literal["fast", "reference"] = "fast"  # sets other flags: tuned for a CPU, or as published
+    preset: Preset = get_args(Preset)[0]  # sets other flags; fast is tuned for a CPU, and reference is as published
     config: str | None = None  # a JSON file of settings; it overrides the preset, and flags override it
+    init_from: str | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     exp_name: str = Path(__file__).stem  # the experiment's name
@@ -167,6 +172,11 @@ class Args(Settings):
     num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every task
     learning_rate: Positive = 5e-4  # Adam's learning rate, for every network
     max_grad_norm: NonNegative = 1.0  # the longest gradient of the policy with its encoder; 0 for no limit
+    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy and its encoder do not learn
+
+    network_settings = dict(policy="features network latent_size max_latent_std max_action_std encoder_layers policy_layers")
+    network_settings["policy"] += " action_repeat"
+    network_settings |= dict(inference="window inference_layers", baseline="baseline value_layers")
 
 
 def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
@@ -283,6 +293,7 @@ class Policy(nn.Module):
         self.actor = GaussianMlp(
             count_features(args.features) + size, args.policy_layers, ACTION_DIM, 1, args.max_action_std, args
         )
+        by_task(self.encoder.net[0], weight=(1, 0))
         if args.network == "layernorm":  # tasks that start far apart need not pull one behaviour in two directions
             nn.init.normal_(self.encoder.head.weight[:size], std=[1, *args.encoder_layers][-1] ** -0.5)
 
@@ -336,6 +347,9 @@ class ValueNetwork(nn.Module):
         self.bias = nn.Parameter(torch.zeros(num_tasks, 1))
         self.register_buffer("mean", torch.zeros(num_tasks, 1))
         self.register_buffer("std", torch.ones(num_tasks, 1))
+        by_task(self, weight=(0, 0), bias=(0, 0), mean=(0, 0), std=(0, 0))
+        if args.value_layers:
+            by_task(cast(Any, self.trunk)[0], weight=(1, count_features(args.features)))
 
     def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
         hidden = self.trunk(baseline_inputs(obs, latent))
@@ -487,8 +501,12 @@ class Learner(nn.Module):
         self.baseline = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
         self.to(device)
         graphed = args.compile and device.type == "cuda"
-        self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, fused=True, capturable=graphed)
         self.policy_weights = [*self.policy.parameters()]
+        policy_lr = torch.tensor(args.learning_rate, device=device) if graphed else args.learning_rate
+        others = [*self.inference.parameters(), *self.baseline.parameters()]
+        groups: list[dict] = [{"params": self.policy_weights, "lr": policy_lr}, {"params": others}]
+        self.optimizer = torch.optim.Adam(groups, args.learning_rate, fused=True, capturable=graphed)
+        self.old_actions = accelerated(self._old_actions, replace(args, compile=False), device)  # rounds as the loss does
         self.losses = accelerated(self._losses, args, device)
         self.update = CudaGraphed(self._update) if graphed else self._update
         self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
@@ -504,12 +522,17 @@ class Learner(nn.Module):
         actions = self.policy.actions(self.rollout.obs[:, :, step], self.rollout.latent)
         return actions.at(torch.randn_like(actions.mean))
 
+    def _old_actions(self) -> Gaussian:
+        rollout = self.rollout
+        latent = self.policy.latents(rollout.task, rollout.latent_noise)[:, :, None].expand(-1, -1, rollout.length, -1)
+        return self.policy.actions(rollout.obs[:, :, :-1], latent)
+
     @torch.no_grad()
     def assess(self) -> dict[str, Tensor]:
         """Fills the rollout's log-probabilities, advantages and value targets. Returns figures to log."""
         args, rollout, (tasks, episodes, length) = self.args, self.rollout, self.rollout.reward.shape
         latent = rollout.latent[:, :, None].expand(-1, -1, length + 1, -1)
-        actions = self.policy.actions(rollout.obs[:, :, :-1], latent[:, :, :-1])
+        actions = self.old_actions()
         guess = self.inference(rollout.obs[:, :, rollout.windows])
         rollout.log_prob[:], log_likelihood = actions.log_prob(rollout.action), guess.log_prob(latent[:, :, :-1])
         rewards = rollout.reward - args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
@@ -609,8 +632,12 @@ def train(args: Args) -> dict[str, Any]:
         learner = Learner(run.num_tasks, args, rollout, run.device)
         task_ids = np.arange(run.num_envs) // args.envs_per_task
         run.keep(learner=learner)  # for resuming
+        networks: dict[str, nn.Module] = {"policy": learner.policy, "inference": learner.inference}
+        if args.baseline == "network" and args.value_layers:  # a linear one is fitted anew within a round
+            networks["baseline"] = learner.baseline
 
-        for envs in run.rounds(policy=learner.policy):  # evaluates and saves when due
+        for envs in run.rounds(**networks):  # evaluates and saves when due
+            set_rate(learner.optimizer.param_groups[0], args.learning_rate * run.thawed(args.frozen_rounds))
             learner.draw_latents()
             rollout.observe(0, envs.reset(task_ids))
             for step in range(rollout.length):
@@ -767,16 +794,38 @@ def task_splits(settings: dict[str, Any]) -> dict[str, list[str]]:
     return {"train": names, "test": list(held_out) if benchmark.startswith("ml") else []}
 
 
+def method_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name, getattr(Args, name)) for name in Args.method_settings}
+
+
 def departures(args: Args, preset: str) -> dict[str, Any]:
     """The settings that shape learning, and differ from the preset's."""
-    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]))
-    names = [name for name in usual if name not in FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed"}]
+    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]), **method_of(vars(args)))
+    named_apart = {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "init_from", *Args.method_settings}
+    names = [name for name in usual if name not in FREE_SETTINGS | named_apart]
     usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
     return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
 
 
+def inherited_settings(path: str, chosen: dict[str, Any], num_tasks: int) -> dict[str, Any]:
+    """The preset of the run at `path`, and the settings of its networks. Refuses `chosen` ones that do not fit those."""
+    parent = RunFolder(path)
+    if not (parent.has(CONFIG) and parent.has(POLICY)):
+        raise Refusal(f"--init-from {path} has no {CONFIG} and {POLICY}; give the folder of one seed")
+    saved, theirs = load_tensors(parent.path / POLICY), parent.settings()
+    if (preset := chosen.get("preset", theirs["preset"])) != theirs["preset"]:
+        method = method_of(theirs | chosen)
+        chosen = asdict(Args()) | preset_settings(preset, num_tasks, **method) | method | chosen
+    names = [name for network, listed in Args.network_settings.items() if network in saved for name in listed.split()]
+    for name in names:
+        if chosen.get(name, "auto") not in (theirs[name], "auto"):
+            conflict = f"{flag(name)} is {theirs[name]} there, and {chosen[name]} here"
+            raise Refusal(f"the networks of {path} do not fit: {conflict}; use its value, or leave --init-from out")
+    return {name: theirs[name] for name in names} | {"preset": preset}
+
+
 def settle(args: Args, default_preset: bool = False) -> Args:
-    """Checks what `args` was given, and takes the rest from --config, a run in --run-dir, and a preset that is named."""
+    """Checks what `args` was given, and takes the rest from --config, --run-dir, --init-from and a preset that is named."""
     given = checked_settings({name: getattr(args, name) for name in args.given})
     from_file = checked_settings(read_json(Path(given["config"]).expanduser())) if given.get("config") else {}
     run_dir = (from_file | given).get("run_dir")
@@ -790,9 +839,13 @@ def settle(args: Args, default_preset: bool = False) -> Args:
     if "benchmark" not in values and benchmark not in SUITES and values.get("tasks"):  # they replace a default task
         benchmark = f"{family}1"
     choice = choose_tasks(family, benchmark, values.get("tasks", ()), values.get("test_tasks", ()))
-    preset = preset_settings(values.get("preset", Args.preset), len(task_splits(choice)["train"]))
+    chosen, num_tasks = from_file | given, len(task_splits(choice)["train"])
+    if values.get("init_from") and not own:
+        chosen |= inherited_settings(values["init_from"], chosen, num_tasks)
+        values |= chosen
+    preset = preset_settings(values.get("preset", Args.preset), num_tasks, **method_of(values))
     if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
-        values |= {name: value for name, value in preset.items() if name not in from_file | given}
+        values |= {name: value for name, value in preset.items() if name not in chosen}
     args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
     presets = [args.preset, *get_args(setting_types()["preset"])]
     nearest = min(presets, key=lambda name: len(departures(args, name)))
@@ -908,6 +961,11 @@ def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> C
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class CudaGraphed:
@@ -1634,7 +1692,7 @@ class RunFolder:
             (code,) = about["code"]
             if old.get("goals_sha256") != about["goals_sha256"]:
                 raise Refusal(f"the goals differ from those of {self.path}; use its script and {old.get('versions')}")
-            about["id"] = old.get("id", about["id"])
+            about["id"], about["parent"] = old.get("id", about["id"]), old.get("parent")
             about["script"] = old.get("script") if about["script"] == SCRIPT else about["script"]
             about["code"] = old.get("code", [{"sha256": None, "environment": None, "from_step": 0}])
             if about["code"][-1] | {"from_step": 0} != code:
@@ -1672,7 +1730,65 @@ class RunFolder:
             raise Refusal(f"this script does not reproduce the policy of {self.path} ({reason}); {self.own_code()}") from None
         if about.get("script_sha256", SOURCE_SHA256) != SOURCE_SHA256:
             print(f"Another version of this script trained {self.path}; the policy's actions agree.", file=sys.stderr)
-        return new_agent(saved, args, num_tasks, **options)
+        agent = new_agent(saved, args, num_tasks, **options)
+        agent.task_names = about["train_tasks"]
+        return agent
+
+
+def by_task(module: nn.Module, **axes: tuple[int, int]) -> None:
+    """Marks a module's tensors that have an entry for each task: their dimension, and the first task's index along it."""
+    vars(module)["task_axes"] = axes
+
+
+def state_of(part: Any) -> dict[str, Any]:
+    return part if isinstance(part, dict) else part.state_dict()
+
+
+def task_axes(part: Any) -> dict[str, tuple[int, int]]:
+    if isinstance(part, dict):
+        return dict.fromkeys(part, (0, 0))
+    marked = [(path, vars(module).get("task_axes", {})) for path, module in part.named_modules(remove_duplicate=False)]
+    return {f"{path}.{name}".lstrip("."): axis for path, axes in marked for name, axis in axes.items()}
+
+
+@torch.no_grad()
+def copy_by_task(part: Any, saved: dict[str, Tensor], names: list[str], saved_names: list[str]) -> None:
+    """Loads `saved` into `part`, whose tasks may differ. A task that is new keeps the entries that it has."""
+    axes = task_axes(part)
+    for key, tensor in state_of(part).items():
+        source = saved[key]
+        if key in axes:
+            dim, first = axes[key]
+            before, theirs, after = source.tensor_split([first, first + len(saved_names)], dim)
+            ours = tensor.cpu().narrow(dim, first, len(names)).split(1, dim)
+            by_name = dict(zip(names, ours, strict=True)) | dict(zip(saved_names, theirs.split(1, dim), strict=True))
+            source = torch.cat([before, *(by_name[name] for name in names), after], dim)
+        if source.shape != tensor.shape:
+            raise ValueError(f"{key} has another shape")
+        tensor.copy_(source)
+
+
+def inherit(networks: dict[str, Any], args: Args, names: list[str]) -> dict[str, Any]:
+    """Starts `networks` from the run of --init-from, and returns what config.json records about that run."""
+    parent = RunFolder(str(args.init_from))
+    original, about, saved = parent.load_agent(), parent.config()["run"], load_tensors(parent.path / POLICY)
+    shared, taken = [name for name in names if name in about["train_tasks"]], [name for name in networks if name in saved]
+    try:
+        for name in taken:
+            copy_by_task(networks[name], saved[name], names, about["train_tasks"])
+        agent = new_agent(cpu_copy({name: state_of(part) for name, part in networks.items()}), args, len(names))
+        agent.task_names, obs = names, np.random.RandomState(0).uniform(0, 0.6, (len(shared), OBS_DIM))
+        if shared and hasattr(agent, "one_hots"):
+            actions = [each.eval_action(obs, shared) for each in (agent, original)]
+            if not np.allclose(actions[0], actions[1], atol=1e-5):
+                raise ValueError("its tasks would act differently")
+    except (KeyError, RuntimeError, ValueError) as error:
+        remedy = "use that run's settings, and mark weights of single tasks with `by_task`"
+        raise Refusal(f"the networks of {parent.path} do not fit ({error!s:.200}); {remedy}") from None
+    result = read_json(parent.path / RESULT) if parent.has(RESULT) else {}
+    record = {"path": str(parent.path), "id": about.get("id"), "env_steps": result.get("env_steps"), "networks": taken}
+    record |= {"policy_sha256": hashlib.sha256((parent.path / POLICY).read_bytes()).hexdigest()}
+    return record | {"train_tasks": about["train_tasks"], "parent": about.get("parent")}
 
 
 class LogBook:
@@ -1755,6 +1871,7 @@ class Run(ExitStack):
         self.args, self.score, self.splits = args, score, task_splits(vars(args))
         self.task_names, self.num_tasks = self.splits["train"], len(self.splits["train"])
         self.device, self.num_envs = choose_device(args.device), self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * getattr(args, "k", 1)
         self.num_workers, self.log_book = share_cores(args, self.num_envs), LogBook()
         self.started = self.saved_at = time.monotonic()
         self.env_steps = self.stop_signal = 0
@@ -1768,8 +1885,11 @@ class Run(ExitStack):
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
 
-    def rounds(self, **networks: nn.Module) -> Iterator[TrainingEnvs]:
-        """Yields the environments once for each round. `networks` go into policy.pt, and from there to `make_agent`."""
+    def rounds(self, **networks: nn.Module | dict[str, Tensor]) -> Iterator[TrainingEnvs]:
+        """Yields the environments once for each round.
+
+        `networks` go into policy.pt, and from there to `make_agent` and --init-from. A dict holds (tasks,) tensors.
+        """
         self.networks, args, log = networks, self.args, self.log_book
         if self._open():
             envs = TrainingEnvs(self)
@@ -1795,6 +1915,17 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def thawed(self, frozen_rounds: int) -> float:
+        """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
+        if not self.args.init_from or not frozen_rounds:
+            return 1.0
+        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+
+    def anchors(self, half_life: int) -> Tensor:
+        """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
+        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
+
     def log(self, row: dict[str, float]) -> None:
         self.row |= row
 
@@ -1802,6 +1933,9 @@ class Run(ExitStack):
         """Raises `Stopped` if a signal has come. Long work should call it often."""
         if self.stop_signal:
             raise Stopped(self.stop_signal)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.networks.items() if isinstance(part, nn.Module)}
 
     def _make_envs(self) -> dict[str, Any]:
         """Returns what config.json says about the run."""
@@ -1818,11 +1952,17 @@ class Run(ExitStack):
         about |= {"test_tasks": self.splits["test"], "departures": departures(args, args.preset), "environment": environment}
         about |= {"goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest()}
         about |= {"code": [{"sha256": SOURCE_SHA256, "environment": environment, "from_step": 0}]}
+        about |= {"method": method_of(vars(args)), "parent": None}
+        about["parameters"] = {name: sum(map(torch.numel, net.parameters())) for name, net in self.modules().items()}
         return about | {"script_sha256": SOURCE_SHA256} | describe_machine(self.device)
 
     def _open(self) -> bool:
         """Makes every check, and only then writes. Returns whether there is work to do."""
         args, log, about = self.args, self.log_book, self._make_envs()
+        for name in () if args.init_from else about["departures"].keys() & {"frozen_rounds", "anchor_rounds"}:
+            raise Refusal(f"{flag(name)} applies only to a warm start; add --init-from RUN, or leave it out")
+        if args.init_from and not (args.run_dir and RunFolder(args.run_dir).settings()):
+            about["parent"] = inherit(self.networks, args, self.task_names)
         try:
             self.folder = folder = RunFolder(args.run_dir) if args.run_dir else RunFolder.new(args)
             folder.lock(self)
@@ -1830,6 +1970,7 @@ class Run(ExitStack):
             raise Refusal(f"cannot write to {args.run_dir or 'runs'} ({error.strerror}); choose another --run-dir") from None
         config = vars(args) | {"config": None, "run_dir": None, "run": about}  # so that the file can start another run
         changed = folder.reopen(config)
+        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
         if folder.has(RESULT) and not changed & RESULT_SETTINGS:
             print("This run is finished; a larger --total-timesteps extends it.")
             self.result = read_json(folder.path / RESULT)
@@ -1837,7 +1978,7 @@ class Run(ExitStack):
             return False
         if folder.has(CHECKPOINT, POLICY, RESULT):
             self._restore()
-        if args.total_timesteps <= self.env_steps - self.num_envs * args.episode_length * getattr(args, "k", 1):
+        if args.total_timesteps <= self.env_steps - self.round_steps:
             raise Refusal(f"{folder.path} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
         if args.track:
             log.track(args, config, folder.path, self)
@@ -1850,11 +1991,13 @@ class Run(ExitStack):
         folder.write_json(CONFIG, config)
         folder.write_script()
         self._write_evals()
-        changes = "".join(f", {flag(name)} {value}" for name, value in about["departures"].items())
+        changes = "".join(f", {flag(name)} {value}" for name, value in (about["method"] | about["departures"]).items())
         print(f"{args.exp_name} on {args.benchmark} ({', '.join(self.task_names)}): {args.preset} preset{changes}")
         print(
             f"{self.num_envs} of {about['environment'] or 'the lean environment'}, {self.num_workers} workers, {self.device}"
         )
+        if about["parent"]:
+            print(f"A warm start from {about['parent']['path']}")
         print(f"Resuming at step {self.env_steps:,} in" if self.env_steps else "Writing to", folder.path, flush=True)
         log.open(args, folder.path, self.env_steps, args.total_timesteps, self.row, self)
         self._mark()
@@ -1898,12 +2041,12 @@ class Run(ExitStack):
 
     def _mark(self) -> None:
         """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
-        state = {name: part if isinstance(part, dict) else part.state_dict() for name, part in self.parts.items()}
+        state = {name: state_of(part) for name, part in self.parts.items()}
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
         progress = {"env_steps": self.env_steps, "last_row": self.row, "seconds": self.log_book.seconds, "state": state}
         self.marked = cpu_copy(progress) | {"evals": list(self.evals)}
-        self.weights = cpu_copy({name: network.state_dict() for name, network in self.networks.items()})
+        self.weights = cpu_copy({name: state_of(part) for name, part in self.networks.items()})
 
     def _save(self) -> None:
         self.log_book.writer.flush()
@@ -1916,7 +2059,7 @@ class Run(ExitStack):
     def _end_round(self) -> None:
         log, row = self.log_book, {tag: float(value) for tag, value in (self.envs.metrics() | self.row).items()}
         broken = [tag for tag, value in row.items() if not math.isfinite(value)]
-        broken += [name for name, net in self.networks.items() if not all(w.isfinite().all() for w in net.parameters())]
+        broken += [name for name, net in self.modules().items() if not all(w.isfinite().all() for w in net.parameters())]
         if broken:
             raise Fault(f"non-finite {', '.join(broken)} at step {self.envs.env_steps:,}; lower the learning rates")
         self.env_steps = self.envs.env_steps
@@ -1982,6 +2125,8 @@ def main() -> None:
 class Agent:
     """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
 
+    task_names: Sequence[str] = ()  # in the order of the one-hot; `load_agent` sets them
+
     def __init__(self, policy: nn.Module, num_tasks: int, features: str, action_repeat: int) -> None:
         # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
         self.policy = copy.deepcopy(policy).to("cpu", torch.float64).requires_grad_(False)
@@ -1996,16 +2141,30 @@ class Agent:
             self._clear(len(env_mask))
         self.steps[np.asarray(env_mask, bool)] = 0
 
-    def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        """(batch, 39 + tasks) to (batch, 4)."""
+    def one_hots(self, names: Sequence[str]) -> np.ndarray:
+        """(names, tasks)."""
+        if unknown := [name for name in names if name not in self.task_names]:
+            raise ValueError(f"this agent has no task {unknown[0]!r:.80}; its tasks are {', '.join(self.task_names)}")
+        return np.eye(self.num_tasks)[[self.task_names.index(name) for name in names]]
+
+    def eval_action(self, observations: np.ndarray, task: str | Sequence[str] | None = None) -> np.ndarray:
+        """(batch, 39 + tasks) to (batch, 4). Given a `task`'s name, or one for each row, it takes (batch, 39)."""
         obs = np.asarray(observations, np.float64)
+        if task is not None:
+            names = [task] * len(obs) if isinstance(task, str) else task
+            if obs.shape != (len(names), OBS_DIM):
+                raise ValueError(f"expected a row of {OBS_DIM} numbers for each task's name, got shape {obs.shape}")
+            obs = np.hstack([obs, self.one_hots(names)])
         if obs.ndim != 2 or obs.shape[1] != OBS_DIM + self.num_tasks:
             raise ValueError(f"expected rows of {OBS_DIM} numbers and a one-hot of {self.num_tasks}, got shape {obs.shape}")
+        one_hots = obs[:, OBS_DIM:]
+        if len(invalid := np.flatnonzero(((one_hots == 1).sum(1) != 1) | ((one_hots != 0).sum(1) != 1))):
+            raise ValueError(f"row {invalid[0]} does not end in a one-hot; give one 1 among zeros, or name the `task`")
         if len(obs) != len(self.steps):
             self._clear(len(obs))
         if (due := self.steps % self.action_repeat == 0).any():
             features = torch.from_numpy(extract_features(obs[due, :OBS_DIM], self.features))
-            self.actions[due] = self.policy(features, torch.from_numpy(obs[due, OBS_DIM:].argmax(1))).numpy()
+            self.actions[due] = self.policy(features, torch.from_numpy(one_hots[due].argmax(1))).numpy()
         self.steps += 1
         return self.actions.copy()
 

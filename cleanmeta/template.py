@@ -85,6 +85,8 @@ class Settings:
     __slots__ = ("given",)
     given: set[str]
     unrecorded: dict[str, Any] = {}  # what a run's config.json means by lacking a setting, if not its default
+    method_settings: tuple[str, ...] = ()  # those that choose among the script's methods; `preset_settings` gets them too
+    network_settings: dict[str, str] = {}  # for each network in policy.pt, those that --init-from cannot change
 
     def __new__(cls, *values: Any, **named: Any) -> Self:
         self = super().__new__(cls)
@@ -98,6 +100,8 @@ class Settings:
 
 
 # --- end common block: flag types ---
+
+Preset = Literal["fast", "reference"]  # the first is the default
 
 
 @dataclass
@@ -114,8 +118,9 @@ class Args(Settings):
     final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
     eval_episode_length: Horizon = 500  # steps in an evaluation episode
     tasks: tuple[str, ...] = ()  # one task, or a custom set in place of the benchmark's
-    preset: Literal["fast", "reference"] = "fast"  # sets other flags: tuned for a CPU, or as published
+    preset: Preset = get_args(Preset)[0]  # sets other flags; fast is tuned for a CPU, and reference is as published
     config: str | None = None  # a JSON file of settings; it overrides the preset, and flags override it
+    init_from: str | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     exp_name: str = Path(__file__).stem  # the experiment's name
@@ -138,6 +143,8 @@ class Args(Settings):
     action_std: Positive = 0.5  # of the policy's Gaussian
     gamma: Discount = 0.9  # the discount per environment step
     learning_rate: Positive = 1e-2  # Adam's learning rate
+
+    network_settings = dict(policy="features action_repeat width")
 
 
 def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
@@ -168,6 +175,7 @@ class Policy(nn.Module):
         self.num_tasks = num_tasks
         inputs = extract_features(np.zeros((1, OBS_DIM)), args.features).shape[1] + num_tasks
         self.net = nn.Sequential(nn.Linear(inputs, args.width), nn.ReLU(), nn.Linear(args.width, ACTION_DIM))
+        by_task(self.net[0], weight=(1, inputs - num_tasks))  # tells --init-from where the one-hot's weights are
 
     def forward(self, obs: Tensor, task: Tensor) -> Tensor:
         return self.net(torch.cat([obs, F.one_hot(task, self.num_tasks)], -1)).tanh()
@@ -386,16 +394,38 @@ def task_splits(settings: dict[str, Any]) -> dict[str, list[str]]:
     return {"train": names, "test": list(held_out) if benchmark.startswith("ml") else []}
 
 
+def method_of(settings: dict[str, Any]) -> dict[str, Any]:
+    return {name: settings.get(name, getattr(Args, name)) for name in Args.method_settings}
+
+
 def departures(args: Args, preset: str) -> dict[str, Any]:
     """The settings that shape learning, and differ from the preset's."""
-    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]))
-    names = [name for name in usual if name not in FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed"}]
+    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]), **method_of(vars(args)))
+    named_apart = {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "init_from", *Args.method_settings}
+    names = [name for name in usual if name not in FREE_SETTINGS | named_apart]
     usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
     return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
 
 
+def inherited_settings(path: str, chosen: dict[str, Any], num_tasks: int) -> dict[str, Any]:
+    """The preset of the run at `path`, and the settings of its networks. Refuses `chosen` ones that do not fit those."""
+    parent = RunFolder(path)
+    if not (parent.has(CONFIG) and parent.has(POLICY)):
+        raise Refusal(f"--init-from {path} has no {CONFIG} and {POLICY}; give the folder of one seed")
+    saved, theirs = load_tensors(parent.path / POLICY), parent.settings()
+    if (preset := chosen.get("preset", theirs["preset"])) != theirs["preset"]:
+        method = method_of(theirs | chosen)
+        chosen = asdict(Args()) | preset_settings(preset, num_tasks, **method) | method | chosen
+    names = [name for network, listed in Args.network_settings.items() if network in saved for name in listed.split()]
+    for name in names:
+        if chosen.get(name, "auto") not in (theirs[name], "auto"):
+            conflict = f"{flag(name)} is {theirs[name]} there, and {chosen[name]} here"
+            raise Refusal(f"the networks of {path} do not fit: {conflict}; use its value, or leave --init-from out")
+    return {name: theirs[name] for name in names} | {"preset": preset}
+
+
 def settle(args: Args, default_preset: bool = False) -> Args:
-    """Checks what `args` was given, and takes the rest from --config, a run in --run-dir, and a preset that is named."""
+    """Checks what `args` was given, and takes the rest from --config, --run-dir, --init-from and a preset that is named."""
     given = checked_settings({name: getattr(args, name) for name in args.given})
     from_file = checked_settings(read_json(Path(given["config"]).expanduser())) if given.get("config") else {}
     run_dir = (from_file | given).get("run_dir")
@@ -409,9 +439,13 @@ def settle(args: Args, default_preset: bool = False) -> Args:
     if "benchmark" not in values and benchmark not in SUITES and values.get("tasks"):  # they replace a default task
         benchmark = f"{family}1"
     choice = choose_tasks(family, benchmark, values.get("tasks", ()), values.get("test_tasks", ()))
-    preset = preset_settings(values.get("preset", Args.preset), len(task_splits(choice)["train"]))
+    chosen, num_tasks = from_file | given, len(task_splits(choice)["train"])
+    if values.get("init_from") and not own:
+        chosen |= inherited_settings(values["init_from"], chosen, num_tasks)
+        values |= chosen
+    preset = preset_settings(values.get("preset", Args.preset), num_tasks, **method_of(values))
     if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
-        values |= {name: value for name, value in preset.items() if name not in from_file | given}
+        values |= {name: value for name, value in preset.items() if name not in chosen}
     args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
     presets = [args.preset, *get_args(setting_types()["preset"])]
     nearest = min(presets, key=lambda name: len(departures(args, name)))
@@ -527,6 +561,11 @@ def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> C
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+
+
+def set_rate(group: dict[str, Any], rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class CudaGraphed:
@@ -1253,7 +1292,7 @@ class RunFolder:
             (code,) = about["code"]
             if old.get("goals_sha256") != about["goals_sha256"]:
                 raise Refusal(f"the goals differ from those of {self.path}; use its script and {old.get('versions')}")
-            about["id"] = old.get("id", about["id"])
+            about["id"], about["parent"] = old.get("id", about["id"]), old.get("parent")
             about["script"] = old.get("script") if about["script"] == SCRIPT else about["script"]
             about["code"] = old.get("code", [{"sha256": None, "environment": None, "from_step": 0}])
             if about["code"][-1] | {"from_step": 0} != code:
@@ -1291,7 +1330,65 @@ class RunFolder:
             raise Refusal(f"this script does not reproduce the policy of {self.path} ({reason}); {self.own_code()}") from None
         if about.get("script_sha256", SOURCE_SHA256) != SOURCE_SHA256:
             print(f"Another version of this script trained {self.path}; the policy's actions agree.", file=sys.stderr)
-        return new_agent(saved, args, num_tasks, **options)
+        agent = new_agent(saved, args, num_tasks, **options)
+        agent.task_names = about["train_tasks"]
+        return agent
+
+
+def by_task(module: nn.Module, **axes: tuple[int, int]) -> None:
+    """Marks a module's tensors that have an entry for each task: their dimension, and the first task's index along it."""
+    vars(module)["task_axes"] = axes
+
+
+def state_of(part: Any) -> dict[str, Any]:
+    return part if isinstance(part, dict) else part.state_dict()
+
+
+def task_axes(part: Any) -> dict[str, tuple[int, int]]:
+    if isinstance(part, dict):
+        return dict.fromkeys(part, (0, 0))
+    marked = [(path, vars(module).get("task_axes", {})) for path, module in part.named_modules(remove_duplicate=False)]
+    return {f"{path}.{name}".lstrip("."): axis for path, axes in marked for name, axis in axes.items()}
+
+
+@torch.no_grad()
+def copy_by_task(part: Any, saved: dict[str, Tensor], names: list[str], saved_names: list[str]) -> None:
+    """Loads `saved` into `part`, whose tasks may differ. A task that is new keeps the entries that it has."""
+    axes = task_axes(part)
+    for key, tensor in state_of(part).items():
+        source = saved[key]
+        if key in axes:
+            dim, first = axes[key]
+            before, theirs, after = source.tensor_split([first, first + len(saved_names)], dim)
+            ours = tensor.cpu().narrow(dim, first, len(names)).split(1, dim)
+            by_name = dict(zip(names, ours, strict=True)) | dict(zip(saved_names, theirs.split(1, dim), strict=True))
+            source = torch.cat([before, *(by_name[name] for name in names), after], dim)
+        if source.shape != tensor.shape:
+            raise ValueError(f"{key} has another shape")
+        tensor.copy_(source)
+
+
+def inherit(networks: dict[str, Any], args: Args, names: list[str]) -> dict[str, Any]:
+    """Starts `networks` from the run of --init-from, and returns what config.json records about that run."""
+    parent = RunFolder(str(args.init_from))
+    original, about, saved = parent.load_agent(), parent.config()["run"], load_tensors(parent.path / POLICY)
+    shared, taken = [name for name in names if name in about["train_tasks"]], [name for name in networks if name in saved]
+    try:
+        for name in taken:
+            copy_by_task(networks[name], saved[name], names, about["train_tasks"])
+        agent = new_agent(cpu_copy({name: state_of(part) for name, part in networks.items()}), args, len(names))
+        agent.task_names, obs = names, np.random.RandomState(0).uniform(0, 0.6, (len(shared), OBS_DIM))
+        if shared and hasattr(agent, "one_hots"):
+            actions = [each.eval_action(obs, shared) for each in (agent, original)]
+            if not np.allclose(actions[0], actions[1], atol=1e-5):
+                raise ValueError("its tasks would act differently")
+    except (KeyError, RuntimeError, ValueError) as error:
+        remedy = "use that run's settings, and mark weights of single tasks with `by_task`"
+        raise Refusal(f"the networks of {parent.path} do not fit ({error!s:.200}); {remedy}") from None
+    result = read_json(parent.path / RESULT) if parent.has(RESULT) else {}
+    record = {"path": str(parent.path), "id": about.get("id"), "env_steps": result.get("env_steps"), "networks": taken}
+    record |= {"policy_sha256": hashlib.sha256((parent.path / POLICY).read_bytes()).hexdigest()}
+    return record | {"train_tasks": about["train_tasks"], "parent": about.get("parent")}
 
 
 class LogBook:
@@ -1374,6 +1471,7 @@ class Run(ExitStack):
         self.args, self.score, self.splits = args, score, task_splits(vars(args))
         self.task_names, self.num_tasks = self.splits["train"], len(self.splits["train"])
         self.device, self.num_envs = choose_device(args.device), self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * getattr(args, "k", 1)
         self.num_workers, self.log_book = share_cores(args, self.num_envs), LogBook()
         self.started = self.saved_at = time.monotonic()
         self.env_steps = self.stop_signal = 0
@@ -1387,8 +1485,11 @@ class Run(ExitStack):
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
 
-    def rounds(self, **networks: nn.Module) -> Iterator[TrainingEnvs]:
-        """Yields the environments once for each round. `networks` go into policy.pt, and from there to `make_agent`."""
+    def rounds(self, **networks: nn.Module | dict[str, Tensor]) -> Iterator[TrainingEnvs]:
+        """Yields the environments once for each round.
+
+        `networks` go into policy.pt, and from there to `make_agent` and --init-from. A dict holds (tasks,) tensors.
+        """
         self.networks, args, log = networks, self.args, self.log_book
         if self._open():
             envs = TrainingEnvs(self)
@@ -1414,6 +1515,17 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def thawed(self, frozen_rounds: int) -> float:
+        """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
+        if not self.args.init_from or not frozen_rounds:
+            return 1.0
+        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+
+    def anchors(self, half_life: int) -> Tensor:
+        """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
+        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
+
     def log(self, row: dict[str, float]) -> None:
         self.row |= row
 
@@ -1421,6 +1533,9 @@ class Run(ExitStack):
         """Raises `Stopped` if a signal has come. Long work should call it often."""
         if self.stop_signal:
             raise Stopped(self.stop_signal)
+
+    def modules(self) -> dict[str, nn.Module]:
+        return {name: part for name, part in self.networks.items() if isinstance(part, nn.Module)}
 
     def _make_envs(self) -> dict[str, Any]:
         """Returns what config.json says about the run."""
@@ -1437,11 +1552,17 @@ class Run(ExitStack):
         about |= {"test_tasks": self.splits["test"], "departures": departures(args, args.preset), "environment": environment}
         about |= {"goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest()}
         about |= {"code": [{"sha256": SOURCE_SHA256, "environment": environment, "from_step": 0}]}
+        about |= {"method": method_of(vars(args)), "parent": None}
+        about["parameters"] = {name: sum(map(torch.numel, net.parameters())) for name, net in self.modules().items()}
         return about | {"script_sha256": SOURCE_SHA256} | describe_machine(self.device)
 
     def _open(self) -> bool:
         """Makes every check, and only then writes. Returns whether there is work to do."""
         args, log, about = self.args, self.log_book, self._make_envs()
+        for name in () if args.init_from else about["departures"].keys() & {"frozen_rounds", "anchor_rounds"}:
+            raise Refusal(f"{flag(name)} applies only to a warm start; add --init-from RUN, or leave it out")
+        if args.init_from and not (args.run_dir and RunFolder(args.run_dir).settings()):
+            about["parent"] = inherit(self.networks, args, self.task_names)
         try:
             self.folder = folder = RunFolder(args.run_dir) if args.run_dir else RunFolder.new(args)
             folder.lock(self)
@@ -1449,6 +1570,7 @@ class Run(ExitStack):
             raise Refusal(f"cannot write to {args.run_dir or 'runs'} ({error.strerror}); choose another --run-dir") from None
         config = vars(args) | {"config": None, "run_dir": None, "run": about}  # so that the file can start another run
         changed = folder.reopen(config)
+        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
         if folder.has(RESULT) and not changed & RESULT_SETTINGS:
             print("This run is finished; a larger --total-timesteps extends it.")
             self.result = read_json(folder.path / RESULT)
@@ -1456,7 +1578,7 @@ class Run(ExitStack):
             return False
         if folder.has(CHECKPOINT, POLICY, RESULT):
             self._restore()
-        if args.total_timesteps <= self.env_steps - self.num_envs * args.episode_length * getattr(args, "k", 1):
+        if args.total_timesteps <= self.env_steps - self.round_steps:
             raise Refusal(f"{folder.path} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
         if args.track:
             log.track(args, config, folder.path, self)
@@ -1469,11 +1591,13 @@ class Run(ExitStack):
         folder.write_json(CONFIG, config)
         folder.write_script()
         self._write_evals()
-        changes = "".join(f", {flag(name)} {value}" for name, value in about["departures"].items())
+        changes = "".join(f", {flag(name)} {value}" for name, value in (about["method"] | about["departures"]).items())
         print(f"{args.exp_name} on {args.benchmark} ({', '.join(self.task_names)}): {args.preset} preset{changes}")
         print(
             f"{self.num_envs} of {about['environment'] or 'the lean environment'}, {self.num_workers} workers, {self.device}"
         )
+        if about["parent"]:
+            print(f"A warm start from {about['parent']['path']}")
         print(f"Resuming at step {self.env_steps:,} in" if self.env_steps else "Writing to", folder.path, flush=True)
         log.open(args, folder.path, self.env_steps, args.total_timesteps, self.row, self)
         self._mark()
@@ -1517,12 +1641,12 @@ class Run(ExitStack):
 
     def _mark(self) -> None:
         """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
-        state = {name: part if isinstance(part, dict) else part.state_dict() for name, part in self.parts.items()}
+        state = {name: state_of(part) for name, part in self.parts.items()}
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
         progress = {"env_steps": self.env_steps, "last_row": self.row, "seconds": self.log_book.seconds, "state": state}
         self.marked = cpu_copy(progress) | {"evals": list(self.evals)}
-        self.weights = cpu_copy({name: network.state_dict() for name, network in self.networks.items()})
+        self.weights = cpu_copy({name: state_of(part) for name, part in self.networks.items()})
 
     def _save(self) -> None:
         self.log_book.writer.flush()
@@ -1535,7 +1659,7 @@ class Run(ExitStack):
     def _end_round(self) -> None:
         log, row = self.log_book, {tag: float(value) for tag, value in (self.envs.metrics() | self.row).items()}
         broken = [tag for tag, value in row.items() if not math.isfinite(value)]
-        broken += [name for name, net in self.networks.items() if not all(w.isfinite().all() for w in net.parameters())]
+        broken += [name for name, net in self.modules().items() if not all(w.isfinite().all() for w in net.parameters())]
         if broken:
             raise Fault(f"non-finite {', '.join(broken)} at step {self.envs.env_steps:,}; lower the learning rates")
         self.env_steps = self.envs.env_steps
@@ -1619,6 +1743,43 @@ class EpisodeStore:
 # --- end common block: episode store ---
 
 
+# --- begin common block: whitening ---
+class Whitening(nn.Module):
+    """Decorrelates features (ZCA) by all that were collected, and adds a close-up, tanh(3z). It knows no feature's meaning.
+
+    An observation's two frames are almost equal. This brings out their difference, which is the movement.
+    """
+
+    count: Tensor
+    moments: Tensor
+    mean: Tensor
+    matrix: Tensor
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
+        self.register_buffer("moments", torch.zeros(size + 1, size, dtype=torch.float64))  # means of products, then means
+        self.register_buffer("mean", torch.zeros(size))
+        self.register_buffer("matrix", torch.eye(size))
+
+    def track(self, features: Tensor) -> None:
+        rows = features.flatten(0, -2).to(self.moments)
+        self.count += len(rows)
+        self.moments.lerp_(F.pad(rows, (0, 1), value=1).T @ rows / len(rows), len(rows) / self.count)
+        products, mean = self.moments[:-1], self.moments[-1]
+        variances, axes = torch.linalg.eigh(products - mean.outer(mean))
+        matrix = axes * (variances + 1e-6).rsqrt() @ axes.T  # some features never vary
+        self.mean[:], self.matrix[:] = mean, F.hardshrink(matrix, 1e-4)  # rounding dust would breed slow denormal numbers
+
+    def forward(self, features: Tensor) -> Tensor:
+        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # bfloat16 would lose that difference
+            white = ((features - self.mean) @ self.matrix).clamp(-5, 5)
+        return torch.cat([white, (3 * white).tanh()], -1)
+
+
+# --- end common block: whitening ---
+
+
 # --- begin common block: replay files ---
 class ReplayFiles:
     """An `EpisodeStore` on disk: a row of chunks, each written once."""
@@ -1656,6 +1817,8 @@ class ReplayFiles:
 class Agent:
     """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
 
+    task_names: Sequence[str] = ()  # in the order of the one-hot; `load_agent` sets them
+
     def __init__(self, policy: nn.Module, num_tasks: int, features: str, action_repeat: int) -> None:
         # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
         self.policy = copy.deepcopy(policy).to("cpu", torch.float64).requires_grad_(False)
@@ -1670,16 +1833,30 @@ class Agent:
             self._clear(len(env_mask))
         self.steps[np.asarray(env_mask, bool)] = 0
 
-    def eval_action(self, observations: np.ndarray) -> np.ndarray:
-        """(batch, 39 + tasks) to (batch, 4)."""
+    def one_hots(self, names: Sequence[str]) -> np.ndarray:
+        """(names, tasks)."""
+        if unknown := [name for name in names if name not in self.task_names]:
+            raise ValueError(f"this agent has no task {unknown[0]!r:.80}; its tasks are {', '.join(self.task_names)}")
+        return np.eye(self.num_tasks)[[self.task_names.index(name) for name in names]]
+
+    def eval_action(self, observations: np.ndarray, task: str | Sequence[str] | None = None) -> np.ndarray:
+        """(batch, 39 + tasks) to (batch, 4). Given a `task`'s name, or one for each row, it takes (batch, 39)."""
         obs = np.asarray(observations, np.float64)
+        if task is not None:
+            names = [task] * len(obs) if isinstance(task, str) else task
+            if obs.shape != (len(names), OBS_DIM):
+                raise ValueError(f"expected a row of {OBS_DIM} numbers for each task's name, got shape {obs.shape}")
+            obs = np.hstack([obs, self.one_hots(names)])
         if obs.ndim != 2 or obs.shape[1] != OBS_DIM + self.num_tasks:
             raise ValueError(f"expected rows of {OBS_DIM} numbers and a one-hot of {self.num_tasks}, got shape {obs.shape}")
+        one_hots = obs[:, OBS_DIM:]
+        if len(invalid := np.flatnonzero(((one_hots == 1).sum(1) != 1) | ((one_hots != 0).sum(1) != 1))):
+            raise ValueError(f"row {invalid[0]} does not end in a one-hot; give one 1 among zeros, or name the `task`")
         if len(obs) != len(self.steps):
             self._clear(len(obs))
         if (due := self.steps % self.action_repeat == 0).any():
             features = torch.from_numpy(extract_features(obs[due, :OBS_DIM], self.features))
-            self.actions[due] = self.policy(features, torch.from_numpy(obs[due, OBS_DIM:].argmax(1))).numpy()
+            self.actions[due] = self.policy(features, torch.from_numpy(one_hots[due].argmax(1))).numpy()
         self.steps += 1
         return self.actions.copy()
 

@@ -11,7 +11,9 @@ import numpy as np
 import pytest
 import torch
 
+from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 from cleanmeta import template
@@ -37,7 +39,7 @@ TINY_ON_POLICY = (
     "--final-eval-goals 2 --eval-episode-length 12 --device cpu"
 ).split()
 TINY_PPO = [*TINY_ON_POLICY, "--update-epochs", "2", "--num-minibatches", "2"]
-TINY_RUNS = {sac: TINY, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
+TINY_RUNS = {sac: TINY, variants: TINY, mtppo: TINY_PPO, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
 every_script = pytest.mark.parametrize("script", TINY_RUNS, ids=lambda script: script.__name__.removeprefix("cleanmeta."))
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
@@ -82,6 +84,14 @@ def contents(folder):
 def start(folder, *flags, **options):
     command = [sys.executable, SCRIPT, *TINY, "--run-dir", folder, *flags]
     return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, **options)
+
+
+def call(module, *arguments):
+    """Runs a tool in this process, and returns its exit code."""
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(SystemExit) as stop:
+        patch.setattr(sys, "argv", ["tool", *map(str, arguments)])
+        module.main()
+    return stop.value.code or 0
 
 
 def tool(name, *arguments, **options):

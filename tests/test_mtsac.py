@@ -176,7 +176,7 @@ def test_a_loss_gives_one_value_per_sample_or_their_mean(loss):
 def test_a_change_to_sampling_reaches_the_agent(finished, monkeypatch):
     agent = sac.load_agent(finished)
     monkeypatch.setattr(sac.Actor, "sample", lambda actor, obs, task, noise: (noise + 0.25, None))
-    assert (agent.eval_action(np.ones((1, 41))) == 0.25).all()
+    assert (agent.eval_action(np.ones((1, 39)), "push-v3") == 0.25).all()
 
 
 def test_a_temperature_moves_only_with_its_tasks_samples():
@@ -268,11 +268,12 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train(tmp_path, "--device", "cuda", *flags.split())
     assert train(tmp_path, "--device", "cuda", "--total-timesteps", 1600, *flags.split())["env_steps"] == 1600
-    assert np.isfinite(sac.load_agent(tmp_path).eval_action(np.zeros((3, 41)))).all()
+    assert np.isfinite(sac.load_agent(tmp_path).eval_action(np.zeros((3, 39)), "push-v3")).all()
 
 
 def test_the_agent_holds_actions_per_row_in_batches_of_any_size(finished):
     agent, obs = sac.load_agent(finished), np.random.default_rng(0).uniform(0, 1, (4, 5, 41))
+    obs[..., 39:] = np.eye(2)[[0, 1, 1, 0, 1]]
 
     def fresh(rows):
         return sac.load_agent(finished).eval_action(rows)

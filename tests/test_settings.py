@@ -136,7 +136,7 @@ def test_bad_flags(refusal, line, message):
         ({"seed": True}, "--seed must be a whole number"),
         ({"tasks": "reach-v3"}, "must be a list"),
         ({"tasks": [3]}, "must be text"),
-        ({"preset": "quick"}, "one of fast, reference"),
+        ({"preset": "quick"}, "one of fast, plain, reference"),
         ({"benchmark": None}, "must be text"),
         ({"exp_name": "a\0"}, "must be text"),
         ({"tau": float("nan")}, "--tau must be a number"),

@@ -100,6 +100,15 @@ def test_the_ratio_to_the_behaviour_policy_is_1_before_the_first_update(tmp_path
 
 
 @pytest.mark.parametrize("preset", PRESETS)
+def test_the_ratio_starts_at_1_in_bfloat16_too(preset):
+    learner = filled_learner(small(preset, amp=True))
+    learner.policy.actor.head.weight.data.normal_(std=0.1)  # as large as a trained policy's
+    learner.assess()
+    batch = learner.rollout.batch(torch.arange(learner.rollout.rows).expand(len(learner.rows), -1))
+    assert learner.losses(batch)[1].abs().max() < 1e-5
+
+
+@pytest.mark.parametrize("preset", PRESETS)
 def test_the_encoder_gets_gradient_from_the_policy_loss_and_from_its_entropy(preset):
     learner = filled_learner(small(preset))
     batch, bias = whole_batch(learner), learner.policy.encoder.head.bias
@@ -245,7 +254,7 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train(tmp_path, "--device", "cuda", *flags.split())
     assert train(tmp_path, "--device", "cuda", "--total-timesteps", 480, *flags.split())["env_steps"] == 480
-    assert np.isfinite(ppo.load_agent(tmp_path).eval_action(np.zeros((3, 41)))).all()
+    assert np.isfinite(ppo.load_agent(tmp_path).eval_action(np.zeros((3, 39)), "push-v3")).all()
 
 
 @pytest.mark.parametrize("preset", PRESETS)

@@ -56,7 +56,7 @@ def test_any_change_to_acting_is_noticed(finished, tmp_path, edit):
 
 
 def test_other_code_with_equal_actions_gets_one_line(finished, tmp_path, capsys):
-    obs = np.ones((1, 41))
+    obs = np.append(np.ones(40), 0)[None]
     agent = edited_copy(sac, tmp_path / "mine.py", COMMENT).load_agent(finished)
     assert np.array_equal(agent.eval_action(obs), sac.load_agent(finished).eval_action(obs))
     (line,) = capsys.readouterr().err.splitlines()

@@ -10,7 +10,9 @@ from typing import Any
 import metaworld
 import torch
 
+from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import mtsac_variants_mt as sac_variants
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 from cleanmeta.template import SUITES, usable_cores
@@ -21,6 +23,8 @@ from .updates import matmul_flops_per_second, update_flops, update_seconds
 
 HEADER = ["Measure", "cleanmeta", "Baseline", "Ratio"]
 MT10_FLAGS = "--benchmark", "mt10", "--device", "cpu", "--total-timesteps", "150000"
+METHODS = {name: ["--architecture", name] for name in ("multihead", "soft-modules", "paco", "moore")}
+METHODS["pcgrad"] = [*METHODS["multihead"], "--pcgrad"]
 Rows = Iterator[list[str]]
 
 
@@ -78,6 +82,13 @@ def update() -> Rows:
     )
 
 
+def architectures() -> Rows:
+    for name, method in METHODS.items():
+        flags = [*method, "--preset", "reference", "--device", "cpu", "--buffer-size", "1e5"]
+        speed, peak = update_flops(flags) / update_seconds(flags, updates=6), matmul_flops_per_second()
+        yield row(f"Reference preset's update, {name}, MT10", speed / 1e9, peak / 1e9, "GFLOP/s", "a 2048² product")
+
+
 def replay() -> Rows:
     size, flags = (
         sac.parse_args(["--benchmark", "mt50"]).buffer_size,
@@ -99,7 +110,11 @@ def cuda() -> Rows:
         for options in (["--compile"], ["--compile", "--amp"]):
             speed = 1 / update_seconds(flags + options, updates=500)
             yield row(f"Updates on a GPU, MT-SAC, {preset} preset, {' '.join(options)}", speed, eager, "per s", "eager")
-    for method, script in (("TE-PPO", ppo), ("RL²", rl2)):
+    for name, chosen in METHODS.items():
+        flags = [*chosen, "--preset", "reference", "--device", "cuda"]
+        eager, speed = (1 / update_seconds(flags + more, updates=500) for more in ([], ["--compile"]))
+        yield row(f"Updates on a GPU, {name}, reference preset, --compile", speed, eager, "per s", "eager")
+    for method, script in (("MT-PPO", mtppo), ("TE-PPO", ppo), ("RL²", rl2)):
         flags = ["--device", "cuda", "--total-timesteps", "240000"]
         eager, speed = (
             watch_training(Path(str(script.__file__)), flags + more).steps_per_second for more in ([], ["--compile"])
@@ -115,9 +130,12 @@ def sections(against: Path | None, turns: int) -> dict[str, Rows]:
         "mt10": training("MT-SAC", sac, "mt10", 150_000),
         "variants": variants(against, turns),
         "mt50": training("MT-SAC", sac, "mt50", 300_000),
+        "multihead": training("multi-head SAC, plain", sac_variants, "mt10", 100_000),
+        "mt-ppo": training("MT-PPO", mtppo, "mt10", 180_000),
         "te-ppo": training("TE-PPO", ppo, "mt10", 180_000),
         "rl2": training("RL²", rl2, "ml10", 72_000),
         "update": update(),
+        "architectures": architectures(),
         "replay": replay(),
         "cuda": cuda(),
     }

@@ -1,36 +1,44 @@
-"""The speed of MT-SAC's update alone."""
+"""The speed of an update alone, in MT-SAC and its variants."""
 
+import functools
 import time
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import template
 
 
-def filled_learner(flags: list[str]) -> tuple[sac.Learner, int]:
-    """A learner whose replay is full of random numbers, and its number of tasks."""
-    args = sac.resolve_critic(sac.parse_args(flags))
+def filled_learner(flags: list[str]) -> tuple[Any, int, Callable[[], None]]:
+    """A learner whose replay is full of random numbers, its number of tasks, and what it plans once a round."""
+    script: Any = variants if "--architecture" in flags else sac
+    args = script.parse_args(flags) if script is variants else sac.resolve_critic(sac.parse_args(flags))
     names, device = template.task_splits(vars(args))["train"], template.choose_device(args.device)
-    replay = sac.Replay(len(names), args, device)
+    replay = script.Replay(len(names), args, device)
     for array in replay.arrays.values():
         array.uniform_()
-    replay.arrays["task"][:], replay.count = torch.arange(replay.capacity) % len(names), replay.capacity
-    replay.plan(np.ones(len(names)), 0.5)
-    return sac.Learner(len(names), args, replay, device), len(names)
+    replay.count, plan = replay.capacity, replay.plan
+    if script is sac:
+        replay.arrays["task"][:] = torch.arange(replay.capacity) % len(names)
+        plan = functools.partial(replay.plan, np.ones(len(names)), 0.5)
+    plan()
+    return script.Learner(len(names), args, replay, device), len(names), plan
 
 
 def update_seconds(flags: list[str], updates: int) -> float:
     """The time of one update, with its share of the planning that comes once a round."""
-    learner, num_tasks = filled_learner(flags)
+    learner, num_tasks, plan = filled_learner(flags)
     args = learner.args
     for _ in range(8 if args.compile else 2):
         learner.update()
     learner.metrics()  # waits for a GPU
     started = time.perf_counter()
-    learner.replay.plan(np.ones(num_tasks), 0.5)
+    plan()
     planned = time.perf_counter()
     for _ in range(updates):
         learner.update()

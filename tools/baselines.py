@@ -1,0 +1,68 @@
+"""Trains the baselines under published conditions, and compares them with plain MT-SAC: `make baselines`.
+
+Run it again to resume. Its arguments go to every launch, as in `make baselines ARGS="--dry-run"`.
+"""
+
+import importlib
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from cleanmeta.template import usable_cores
+
+ROOT = Path(__file__).resolve().parents[1]
+OUT = ROOT / "runs" / "baselines"
+STEPS_PER_CORE_HOUR = 6e6  # a rough figure for a server's core
+
+
+class Baseline(NamedTuple):
+    script: str
+    folder: str
+    flags: str
+    seeds: int = 3
+
+    @property
+    def path(self) -> Path:
+        return OUT / self.script / self.folder
+
+    def steps(self) -> int:
+        return self.seeds * importlib.import_module(f"cleanmeta.{self.script}").parse_args(self.flags.split()).total_timesteps
+
+
+VARIANTS = {name: f"--architecture {name}" for name in ("multihead", "soft-modules", "paco", "moore")}
+VARIANTS["pcgrad"] = "--architecture multihead --pcgrad"
+MT10 = [
+    Baseline("mtsac_mt", "plain-mt10", "--preset plain"),
+    *(Baseline("mtsac_variants_mt", f"plain-mt10/{name}", flags) for name, flags in VARIANTS.items()),
+    Baseline("mtppo_mt", "plain-mt10", "--preset plain", seeds=2),
+]
+BASELINES = [*MT10, Baseline("mtsac_mt", "plain-mt50", "--preset plain --benchmark mt50", seeds=1)]
+
+
+def cost() -> str:
+    runs, steps = sum(each.seeds for each in BASELINES), sum(each.steps() for each in BASELINES)
+    hours = steps / STEPS_PER_CORE_HOUR
+    return f"{runs} runs, {steps / 1e6:.0f}M steps: about {hours:.0f} core-hours, and there are {usable_cores()} cores here"
+
+
+def tool(name: str, *arguments: object) -> None:
+    with subprocess.Popen([sys.executable, ROOT / "benchmark" / name, *map(str, arguments)]) as process:
+        while process.returncode is None:
+            with suppress(KeyboardInterrupt):  # the launcher got it too, and needs time to save its runs
+                process.wait()
+    if process.returncode:
+        sys.exit(process.returncode)
+
+
+def main(options: list[str]) -> None:
+    print(f"{cost()}. They go to {OUT}. Ctrl-C saves, and the same command resumes.", flush=True)
+    for each in BASELINES:
+        tool("launch.py", each.script, "--seeds", f"1-{each.seeds}", "--out", each.path, *options, "--", *each.flags.split())
+    if "--dry-run" not in options:
+        tool("report.py", *(each.path for each in BASELINES), "--baseline", MT10[0].path, "--out", OUT / "report")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
