@@ -13,6 +13,7 @@ if not __package__:
     run_as_module(__file__)
 
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -30,11 +31,12 @@ from .evaluating.environments import Simulator, TaskSet, benchmark_config, check
 from .evaluating.loading import load_agent, script_of
 from .evaluating.reference_agents import REFERENCES
 from .evaluating.scoring import Scores, Trial, are_scores, print_scores, score
+from .evaluating.subsets import chosen_tasks, on_tasks
 
 OFFICIAL_GOALS = 40
 # Flags of the scripts, of CleanRL and of AMAGO.
 HINTS = dict.fromkeys(("ckpt", "run-dir", "model-path"), "give the run's folder, without a flag")
-HINTS |= dict.fromkeys(("env-id", "env-name", "tasks"), "a run has its own tasks; for reference agents, use --benchmark")
+HINTS |= dict.fromkeys(("env-id", "env-name"), "use --tasks; for reference agents, use --benchmark")
 HINTS |= dict.fromkeys(("cuda", "device", "num-envs"), "leave it out: scoring uses every core, and no GPU")
 HINTS |= {"seed": "use --goal-seed", "eval-episodes": "use --goals", "capture-video": "use benchmark/video.py"}
 
@@ -56,7 +58,7 @@ class Options:
     episode_length: Annotated[int, whole(1, 500)] = 500
     """steps in an episode"""
     split: Literal["train", "test"] | None = None
-    """meta-RL: by default both"""
+    """meta-RL: by default both; with --tasks, whose goals they get"""
     protocol: Literal["trial", "official"] | None = None
     """meta-RL: the last of the run's k episodes, or Meta-World's 3 without rewards after 10 to adapt; by default the run's"""
     finetune: bool = False
@@ -67,6 +69,8 @@ class Options:
     """execute this script, and use its agent and environment; by default cleanmeta's own"""
     json: Path | None = None
     """also write the scores to this file"""
+    tasks: tuple[str, ...] = ()
+    """score only these of the run's tasks; for meta-RL, any tasks"""
 
 
 def choose_trial(options: Options, config: dict[str, Any]) -> Trial | None:
@@ -94,17 +98,31 @@ def describe(config: dict[str, Any], tasks: TaskSet, trained: bool) -> list[str]
 def score_split(split: str, policies: dict[str, Any], simulator: Simulator, trial: Trial | None, options: Options) -> Scores:
     config, scores = simulator.config, Scores()
     goals = options.goals or (OFFICIAL_GOALS if trial and trial.official else GOALS_PER_TASK)
+    chosen = chosen_tasks(config, options.tasks)
     references = options.reference or (() if policies else REFERENCES)
     for name in dict.fromkeys([*policies, *references]):
         label, trained = f"{name} {split}" if trial else name, name in policies
-        tasks = simulator.task_set(split, show_goal=simulator.shows_goal or not trained)
+        tasks = simulator.task_set(split, simulator.shows_goal or not trained, chosen)
         check_environment(config, tasks, script_was_named=options.script is not None)
-        agent = policies[name] if trained else REFERENCES[name](tasks.names)
+        agent = on_tasks(policies[name], config, tasks.names) if trained else REFERENCES[name](tasks.names)
         scores[label] = score(label, agent, simulator, tasks, goals, options.episode_length, trial if trained else None)
         scores[label] |= {"goal_seed": simulator.goal_seed, "conditions": describe(config, tasks, trained)}
-        if split == "test" and unseen_tasks(config):
+        if chosen:
+            seen = sum(task in config["run"]["train_tasks"] for task in chosen)
+            scores[label]["protocol"] += "/chosen-tasks"
+            scores[label]["conditions"] += [f"trained on {seen} of these {len(chosen)} tasks"] if trial and trained else []
+        elif split == "test" and unseen_tasks(config):
             scores[f"{label}, unseen tasks only"] = restricted(scores[label], unseen_tasks(config))
     return scores
+
+
+def choose_splits(options: Options, config: dict[str, Any]) -> Sequence[str]:
+    chosen = set(chosen_tasks(config, options.tasks))
+    if options.split or not is_meta_rl(config):
+        return [options.split or "train"]
+    if not chosen:
+        return SPLITS
+    return ["train" if chosen <= set(config["run"]["train_tasks"]) - set(config["run"].get("test_tasks") or []) else "test"]
 
 
 @command
@@ -117,7 +135,7 @@ def main() -> None:
     if options.json:
         check_json_output(options.json, are_scores)
     config = read_config(options.run) if options.run else benchmark_config(str(options.benchmark))
-    trial = choose_trial(options, config)
+    trial, splits = choose_trial(options, config), choose_splits(options, config)
 
     torch.set_num_threads(1)
     script, policies = None, {}
@@ -127,7 +145,7 @@ def main() -> None:
         if options.finetune:
             policies["finetuned"] = load_agent(script, options.run, config, finetune=True)
     simulator, scores = Simulator.of(script, options.run, config, options.goal_seed), Scores()
-    for split in [options.split] if options.split else SPLITS if trial else ["train"]:
+    for split in splits:
         scores |= score_split(split, policies, simulator, trial, options)
     print_scores(scores)
     if options.json:

@@ -15,12 +15,13 @@ import sys
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
+from urllib.parse import unquote
 
 from tyro.conf import Positional, UseAppendAction, arg
 
-from .common.errors import command
+from .common.errors import UserError, command, shortened
 from .common.files import LAUNCH_LOG, script_hash
-from .common.flags import parse_flags, whole
+from .common.flags import flag_name, parse_flags, whole
 from .common.scripts import find_script
 from .evaluating.rendering import choose_backend
 from .launching.jobs import Job
@@ -28,7 +29,10 @@ from .launching.local import run_locally
 from .launching.plan import MOST_RUNS, code_so_far, code_warnings, parse_seeds, plan_jobs
 from .launching.progress import Progress
 from .launching.slurm import minutes, run_on_slurm
+from .reporting.comparison import choose_baseline
+from .reporting.groups import group_runs
 from .reporting.output import check_report_folder, report
+from .reporting.runs import find_runs
 
 # Flags of the scripts, and of CleanRL's and AMAGO's launchers.
 HINTS = dict.fromkeys(("seed", "num-seeds", "start-seed", "trials"), "list the seeds, as in --seeds 1 2 3 or --seeds 1-3")
@@ -70,6 +74,26 @@ class Options:
     """Slurm: GPUs for each job"""
     mem: str | None = None
     """Slurm: memory for each job, such as 4G; by default the cluster's"""
+    baseline: str | None = None
+    """compare the others with this point of the sweep, such as architecture=mlp, or with a folder of finished runs"""
+
+
+def settings_in(point: str) -> set[tuple[str, str]]:
+    return {(flag_name(pair.strip()), pair.partition("=")[2].strip()) for pair in point.split(",")}
+
+
+def baseline_folder(name: str, jobs: list[Job], out: Path) -> Path:
+    points = list(dict.fromkeys(job.folder.parent for job in jobs))
+    for point in points:
+        if settings_in(unquote(point.name)) == settings_in(name):
+            return point
+    folder = Path(os.path.expanduser(name)).absolute()
+    if folder not in points:
+        if not os.path.isdir(folder):
+            choices = "; ".join(point.name for point in points if point != out) or "there is no --sweep"
+            raise UserError(f"--baseline {shortened(name)} is neither a folder nor a point of the sweep ({choices})")
+        choose_baseline(group_runs(find_runs([folder])), str(folder))
+    return folder
 
 
 def run_jobs(jobs: list[Job], options: Options, out: Path) -> int:
@@ -100,6 +124,7 @@ def main() -> int:
     out = Path(os.path.expanduser(options.out)).absolute()
     minutes(options.time)  # a dry run refuses a bad one too
     jobs = plan_jobs(find_script(options.script), parse_seeds(options.seeds), options.sweep, argv[split + 1 :], out)
+    baseline = baseline_folder(options.baseline, jobs, out) if options.baseline else None
     finished = [job.name for job in jobs if job.status() == "finished"]
     for warning in code_warnings(jobs):
         print(f"warning: {warning}", file=sys.stderr)
@@ -123,7 +148,8 @@ def main() -> int:
         print("\nStopped, and saved. Run the same command again to resume.")
         return 128 + stop_signal
     print()
-    incomplete = report([out], out / "report")
+    has_baseline = baseline and any(run.result for run in find_runs([baseline]))  # its runs may all have failed
+    incomplete = report([out], out / "report", baseline=str(baseline) if has_baseline else None)
     filmed = [capture_video(job) for job in jobs if options.capture_video and job.status() == "finished"]
     return int(bool(failed or incomplete or not all(filmed)))
 

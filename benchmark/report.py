@@ -27,9 +27,11 @@ class Options:
     folders: Annotated[Positional[list[Path]], arg(metavar="DIR [DIR ...]")]
     """run folders, or folders that hold some"""
     format: Literal["terminal", "markdown", "csv", "latex"] = "terminal"
-    """what to print; csv prints the summary alone"""
+    """what to print; csv prints the summary alone, or with --baseline the comparison"""
     out: Path | None = None
     """write every table in every format, and the figures, to this folder"""
+    baseline: str | None = None
+    """compare every other experiment with this one: its folder, or its name in the report"""
 
 
 @command
@@ -37,7 +39,7 @@ def main() -> int:
     options = parse_flags(Options, sys.argv[1:])
     if not options.folders:
         raise UserError("give at least one run folder, or a folder that holds some")
-    return report(options.folders, options.out, options.format)
+    return report(options.folders, options.out, options.format, options.baseline)
 
 
 if __name__ == "__main__":

@@ -271,3 +271,22 @@ def test_a_changed_copy_is_launched_filmed_upright_and_scored_with_its_own_code(
 
     logged = json.loads((run / "result.json").read_text())["return"]
     assert score(run, "--goals", 2, "--episode-length", 12, "--script", run / "script.py")["policy"]["return"] == logged
+
+
+def test_chosen_tasks_keep_their_one_hots_and_goals(score, finished, capsys):
+    logged = json.loads((finished / "result.json").read_bytes())["return_by_task"]
+    for tasks in (["push-v3"], ["push-v3", "reach-v3"]):
+        scores = score(finished, "--goals", 2, "--episode-length", 12, "--tasks", ",".join(tasks).upper())["policy"]
+        assert list(scores["return_by_task"].items()) == [(task, logged[task]) for task in tasks]
+        assert scores["protocol"].endswith("/chosen-tasks")
+    for task, message in (("door-open-v3", "no one-hot for door-open-v3"), ("push-v2", "did you mean 'push-v3'")):
+        assert score(finished, "--tasks", task) == 2 and message in capsys.readouterr().err
+
+
+def test_a_meta_rl_run_is_scored_on_any_tasks(score, finished_meta_rl):
+    logged = json.loads((finished_meta_rl / "result.json").read_bytes())
+    brief = finished_meta_rl, "--goals", 2, "--episode-length", 12, "--tasks"
+    (scores,) = score(*brief, "door-open-v3", "window-close-v3").values()
+    assert scores["return_by_task"]["window-close-v3"] == logged["test"]["return"] and "door-open-v3" in scores["by_task"]
+    assert "trained on 0 of these 2 tasks" in scores["conditions"]
+    assert score(*brief, "push-v3")["policy train"]["return"] == logged["train"]["return_by_task"]["push-v3"]

@@ -29,6 +29,8 @@ def ill_typed(config: dict[str, Any]) -> list[str]:
         "run.script": isinstance(about.get("script", ""), str) and "\0" not in about.get("script", ""),
         "run.script_sha256": isinstance(about.get("script_sha256"), str | None),
         "run.departures": isinstance(about.get("departures", {}), dict),
+        "run.method": isinstance(about.get("method", {}), dict),
+        "run.parent": isinstance(about.get("parent"), dict | None),
         "run.code": is_list_of(versions, dict) and all(isinstance(entry.get("sha256"), str | None) for entry in versions),
     }
     return [name for name, is_valid in valid.items() if not is_valid]
@@ -64,6 +66,8 @@ def changed_environments(config: dict[str, Any]) -> list[str]:
 def conditions(config: dict[str, Any]) -> list[str]:
     """Where a run's training leaves the benchmark as published. These are named beside its results."""
     settings, named = STANDARD_SETTINGS | config, []
+    if config.get("init_from") or config["run"].get("parent"):
+        named.append("warm start")
     if config.get("show_goal"):
         named.append("goal shown")
     if changed_environments(config):
@@ -73,6 +77,21 @@ def conditions(config: dict[str, Any]) -> list[str]:
     if settings["train_goals"] != STANDARD_SETTINGS["train_goals"]:
         named.append(f"{shortened(settings['train_goals'])} training goal" + ("" if settings["train_goals"] == 1 else "s"))
     return named
+
+
+def method_words(config: dict[str, Any]) -> list[str]:
+    """Which of its script's methods a run used, such as multihead and pcgrad."""
+    return [name if value is True else str(value) for name, value in config["run"].get("method", {}).items() if value]
+
+
+def ancestry(config: dict[str, Any]) -> str:
+    """The runs that a warm start descends from, nearest first."""
+    parent, steps = config["run"].get("parent"), []
+    while isinstance(parent, dict):
+        trained = f"{parent['env_steps']:,} steps" if isinstance(parent.get("env_steps"), int) else "unfinished"
+        steps.append(f"from {shortened(parent.get('path'), 200)} ({trained})")
+        parent = parent.get("parent")
+    return ", itself ".join(steps)
 
 
 def preset_summary(config: dict[str, Any]) -> str:

@@ -3,7 +3,7 @@
 import multiprocessing
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,12 +83,19 @@ class Simulator:
         except (self.script.Refusal, self.script.Fault) as error:
             raise UserError(error) from None
 
-    def task_set(self, split: str, show_goal: bool) -> TaskSet:
-        names = task_names(self.config, split)
-        seed, one_stream = template.goal_stream(self.config["benchmark"], split, self.goal_seed)
+    def _build(self, names: list[str], benchmark: str, split: str, show_goal: bool) -> dict[str, tuple[Any, np.ndarray]]:
+        seed, one_stream = template.goal_stream(benchmark, split, self.goal_seed)
         with self.clean_errors():
             tasks, goals = self.script.make_tasks(names, seed, show_goal, one_stream, *([self.args] if self.args else []))
-        return TaskSet(names, tasks, goals)
+        return dict(zip(names, zip(tasks, goals, strict=True), strict=True))
+
+    def task_set(self, split: str, show_goal: bool, chosen: Sequence[str] = ()) -> TaskSet:
+        """The split's tasks, or `chosen` ones. Those of the split keep its goals, and others get their ML1 goals."""
+        own = task_names(self.config, split)
+        names = list(chosen or own)
+        built = self._build(own, self.config["benchmark"], split, show_goal) if set(names) & set(own) else {}
+        built |= self._build([name for name in names if name not in own], "ml1", split, show_goal)
+        return TaskSet(names, [built[name][0] for name in names], [built[name][1] for name in names])
 
     def spare_cores(self) -> int:
         """A worker that is not forked imports the script by name, which only cleanmeta's own have."""

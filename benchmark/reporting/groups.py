@@ -8,7 +8,7 @@ from typing import Any
 from cleanmeta.template import FREE_SETTINGS, RESULT_SETTINGS
 
 from ..common.errors import shortened
-from ..common.runs import SPLITS, STANDARD_SETTINGS, changed_environments, conditions, restricted, unseen_tasks
+from ..common.runs import SPLITS, STANDARD_SETTINGS, changed_environments, conditions, method_words, restricted, unseen_tasks
 from ..common.scripts import code_of, recorded_script
 from ..common.tables import readable
 from .runs import Run
@@ -34,7 +34,7 @@ class Group:
     def title(self) -> str:
         tasks, named = self.settings.get("tasks") or [], conditions(self.config)
         name = f"{self.settings.get('exp_name', 'run')} {tasks[0] if len(tasks) == 1 else self.settings['benchmark']}"
-        return shortened(name, 300) + (f" ({', '.join(named)})" if named else "")
+        return shortened(" ".join([name, *method_words(self.config)]), 300) + (f" ({', '.join(named)})" if named else "")
 
     @property
     def results(self) -> list[dict[str, Any]]:
@@ -80,6 +80,7 @@ def identity(run: Run, result: dict[str, Any]) -> dict[str, Any]:
     """All that must agree for two runs to be pooled."""
     splits = [result[name] for name in SPLITS if name in result]
     return {name: value for name, value in (STANDARD_SETTINGS | run.config).items() if name not in INCIDENTAL} | {
+        "init_from": (run.config["run"].get("parent") or {}).get("path", run.config.get("init_from")),
         "protocol": result.get("protocol"),
         "goals": str(run.config["run"].get("goals_sha256"))[:8],
         "script": recorded_script(run.config).name,

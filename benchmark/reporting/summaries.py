@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..common.errors import shortened
-from ..common.runs import changed_environments, preset_summary
+from ..common.runs import ancestry, changed_environments, preset_summary
 from ..common.scripts import code_of
 from ..common.tables import Cell, Estimate, Table
 from .groups import Group, namesakes
@@ -63,7 +63,7 @@ def left_out_table(runs: list[Run]) -> Table:
 
 
 def notes_table(groups: list[Group]) -> Table:
-    """What a reader must know about the code behind the scores."""
+    """What a reader must know about the code and the training behind the scores."""
     rows: list[list[Cell]] = []
     for title, family in namesakes(groups).items():
         versions = list(dict.fromkeys(group.settings["code"] for group in family))
@@ -75,6 +75,8 @@ def notes_table(groups: list[Group]) -> Table:
             rows.append([group.label, f"the code changed during training: {codes[0]}"])
         if len(codes) > 1 and not all(code.recorded for code in codes):
             rows.append([group.label, "pooled by the script's name and present text; not every run recorded its code"])
+        for parents in dict.fromkeys(filter(None, (ancestry(run.config) for run in group.runs))):
+            rows.append([group.label, f"started {parents}; Steps and Minutes leave that training out"])
         for description in changed_environments(group.config):
             rows.append([group.label, f"make_env returned {shortened(description, 200)}"])
     return Table(["Experiment", "Note"], rows)

@@ -1,0 +1,1 @@
+"""Behind demonstrations.py: playing episodes, and writing them for Minari."""
