@@ -118,7 +118,7 @@ class Args(Settings):
 
     benchmark: str = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: tuple[str, ...] = ()  # held out; by default the benchmark's, or for --tasks other goals of those tasks
-    total_timesteps: Count = 2_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 4_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 2  # a round has this many trials for each task, on average
     eval_every: CountOrZero = 500_000  # steps between evaluations; 0 for none but the final one

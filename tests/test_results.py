@@ -10,10 +10,12 @@ from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
-from tools.results import RESULTS, stale_pages, tables
+from tools.published_runs import RESULTS
+from tools.results import stale_pages, tables
 
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
-OWN_PAGES = {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
+OWN_PAGES = {"mtsac_variants_mt": "mtsac_variants.md", "mtppo_mt": "mtppo.md"}
+OWN_PAGES |= {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -29,6 +31,8 @@ def test_no_table_is_empty():
 def test_published_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     published = vars(script.parse_args(["--config", str(run / "config.json")]))
+    if run.parent.name == "ml25":  # stopped early, as its page says
+        published["total_timesteps"] = script.parse_args(["--benchmark", "ml25"]).total_timesteps
     default = vars(
         script.parse_args(["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")])
     )
