@@ -37,7 +37,7 @@ class Options:
     only: Annotated[tuple[str, ...], arg(metavar="SECTION [SECTION ...]")] = NAMES
     """what to measure; all of it takes about a quarter of an hour"""
     against: Annotated[str | None, arg(metavar="SCRIPT")] = None
-    """another version of mtsac_mt.py, whose training joins the section `variants`"""
+    """another version of mtsac_mt.py, which joins the sections `variants` and `command`"""
     turns: Annotated[int, whole(1, 100)] = 2
     """how often each of the variants trains"""
     json: Path | None = None
@@ -56,7 +56,7 @@ def main() -> None:
     if options.json:
         check_json_output(options.json, are_speeds)
     against = find_script(options.against) if options.against else None
-    chosen = dict.fromkeys([*options.only, *(["variants"] if against else [])])
+    chosen = dict.fromkeys([*options.only, *(["variants"] if against and "command" not in options.only else [])])
 
     torch.set_num_threads(1)
     rows_by_section, rows = sections(against, options.turns), list[list[str]]()

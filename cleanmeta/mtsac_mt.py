@@ -115,8 +115,8 @@ class Args(Settings):
     """
 
     benchmark: str = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
-    total_timesteps: Count = 1_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
-    episode_length: Horizon = 150  # steps in a training episode
+    total_timesteps: Count = 350_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    episode_length: Horizon = 125  # steps in a training episode
     envs_per_task: Many = 2  # a round has this many episodes for each task, on average
     eval_every: CountOrZero = 100_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 2  # goals per task in those evaluations
@@ -149,10 +149,11 @@ class Args(Settings):
     whiten: bool = False  # decorrelate those, by the statistics of all that was collected
     action_repeat: Horizon = 3  # steps for which each action is held
     noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
-    focus: NonNegative = 4.0  # a task's share of episodes and batches is 1 + focus * its failure rate; 0 for equal shares
+    focus: NonNegative = 12.0  # a task's share of episodes and batches is 1 + focus * its failure rate; 0 for equal shares
     borrow: Fraction = 0.4  # chance that an episode of an unsolved task opens with another task's behaviour
+    rescue: bool = True  # by info["success"]: push stalled tasks off course, then reward and replay every success
     buffer_size: Count = 4_000_000  # steps that the replay holds
-    learning_starts: CountOrZero = 7_500  # steps before the first update; at least one round
+    learning_starts: CountOrZero = 3_000  # steps before the first update; at least one round
 
     # Networks
     network: Literal["layernorm", "garage"] = "layernorm"  # LayerNorm, or garage's Xavier layers and clipped log std
@@ -163,15 +164,17 @@ class Args(Settings):
     num_critics: Few = 1  # critics in the ensemble
 
     # Updates
+    reward_power: Annotated[float, (0.1, 1)] = 0.5  # below 1, it magnifies the faint rewards that come before a grasp
     reward_scaling: Literal["return", "std"] = "return"  # per task, by its largest return or its rewards' running std
-    gamma: Discount = 0.99  # the discount per environment step
+    gamma: Discount = 0.98  # the discount per environment step
     n_step: Horizon = 2  # actions between a state and the one that its target bootstraps from
-    batch_size: BatchSize = 256  # transitions in a batch, over all tasks
-    steps_per_update: Annotated[float, (1e-3, 1e13)] = 40.0  # environment steps for each critic update
-    policy_frequency: Count = 2  # critic updates for each update of the actor, the temperatures and the target critics
-    tau: Fraction = 0.02  # how far the target critics move at each of their updates
-    policy_lr: Positive = 1e-3  # the learning rate of the actor and the temperatures
-    q_lr: Positive = 1e-3  # the learning rate of the critics
+    batch_size: BatchSize = 320  # transitions in a batch, over all tasks
+    steps_per_update: Annotated[float, (1e-3, 1e13)] = 60.0  # environment steps for each critic update
+    policy_frequency: Count = 1  # critic updates for each update of the actor, the temperatures and the target critics
+    tau: Fraction = 0.05  # how far the target critics move at each of their updates
+    average_over: Count = 50  # the saved and scored policy is a moving average of the actor over this many of its updates
+    policy_lr: Positive = 2e-3  # the learning rate of the actor and the temperatures
+    q_lr: Positive = 2e-3  # the learning rate of the critics
     weight_decay: Fraction = 0.01  # AdamW's weight decay
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
@@ -179,6 +182,7 @@ class Args(Settings):
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the critics learn
     anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the pull towards the parent's actions halves
 
+    unrecorded = dict(rescue=False, reward_power=1.0, average_over=1)  # in an older config.json
     network_settings = dict(actor="features whiten action_repeat network actor_width hidden_layers")
     network_settings |= dict(critics="critic_width critic num_critics reward_scaling")
 
@@ -188,22 +192,26 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     if preset == "reference":  # garage's MT-SAC
         return (
             dict(total_timesteps=2_000_000 * num_tasks, episode_length=500, eval_every=40_000 * num_tasks, eval_goals=5)
-            | dict(features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0)
+            | dict(features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, rescue=False)
             | dict(buffer_size=100_000 * num_tasks, learning_starts=150 * num_tasks)
             | dict(network="garage", actor_width=400, critic_width=400, hidden_layers=3, critic="scalar", num_critics=2)
             | dict(reward_scaling="std", n_step=1, batch_size=128 * num_tasks, steps_per_update=num_tasks, policy_frequency=1)
-            | dict(tau=0.005, policy_lr=3e-4, q_lr=3e-4, weight_decay=0.0, alpha=1.0, target_entropy=-4.0)
+            | dict(reward_power=1.0, gamma=0.99, tau=0.005, average_over=1, policy_lr=3e-4, q_lr=3e-4, weight_decay=0.0)
+            | dict(alpha=1.0, target_entropy=-4.0)
         )
+    many, count = num_tasks > 10, math.ceil(20 / num_tasks)
+    settings: dict[str, Any] = {} if many else dict(envs_per_task=count, eval_goals=count)
+    if many or preset == "plain":  # longer runs, with gentler updates
+        settings |= dict(learning_starts=7_500, reward_power=1.0, gamma=0.99, batch_size=250, steps_per_update=40)
+        settings |= dict(policy_frequency=2, tau=0.02, policy_lr=1e-3, q_lr=1e-3)
+    if many:
+        settings |= dict(total_timesteps=3_600_000, episode_length=150, eval_every=500_000)
+        settings |= dict(actor_width=256, batch_size=384, steps_per_update=50, average_over=200)
     if preset == "plain":  # the published conditions, at a size for a CPU
-        settings: dict[str, Any] = dict(total_timesteps=2_000_000, episode_length=500, eval_every=200_000)
-        settings |= dict(features="raw", whiten=True, action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, n_step=5)
-        if num_tasks > 10:
-            settings |= dict(total_timesteps=6_000_000, envs_per_task=1, eval_every=1_000_000)
-            return settings | dict(actor_width=256, batch_size=400, steps_per_update=50)
-        return settings | dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks), batch_size=250)
-    if num_tasks > 10:
-        return dict(total_timesteps=3_600_000, eval_every=500_000, actor_width=256, batch_size=384, steps_per_update=50)
-    return dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
+        settings |= dict(total_timesteps=2_000_000, episode_length=500, eval_every=200_000, features="raw", whiten=True)
+        settings |= dict(action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, rescue=False, n_step=5, average_over=1)
+        settings |= dict(total_timesteps=6_000_000, envs_per_task=1, eval_every=1_000_000, batch_size=400) if many else {}
+    return settings
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
@@ -420,11 +428,17 @@ class Episodes:
         self.obs = [torch.from_numpy(extract_features(first_obs, self.kind)).float()]
         self.action: list[Tensor] = []
         self.reward: list[Tensor] = []
+        self.success: list[Tensor] = []
 
-    def add(self, action: Tensor, next_obs: np.ndarray, reward: np.ndarray) -> None:
+    def add(self, action: Tensor, next_obs: np.ndarray, reward: np.ndarray, success: np.ndarray | None = None) -> None:
         self.action.append(action)
         self.obs.append(torch.from_numpy(extract_features(next_obs, self.kind)).float())
         self.reward.append(torch.from_numpy(reward).float())
+        self.success.append(torch.zeros(len(reward)) if success is None else torch.from_numpy(success).float())
+
+
+SUCCESS_BONUS = 10.0  # what --rescue adds to the reward of a success
+SOLVED_EVERY = 4  # with it, one row in this many comes from an episode that had one
 
 
 class Replay(EpisodeStore):
@@ -438,7 +452,7 @@ class Replay(EpisodeStore):
             "action": (self.length, ACTION_DIM),
             "reward": (self.length,),  # the mean over the steps for which the action was held
             "task": (),
-        }
+        } | ({"success": (self.length,)} if args.rescue else {})
         super().__init__(args.buffer_size // args.episode_length, shapes, device)
         self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
         self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
@@ -449,9 +463,16 @@ class Replay(EpisodeStore):
         self.row_scale = torch.zeros(args.batch_size, device=device)
 
     def add_round(self, episodes: Episodes) -> None:
-        stacked = {name: torch.stack(getattr(episodes, name), 1) for name in ("obs", "action", "reward")}
+        stacked = {name: torch.stack(getattr(episodes, name), 1) for name in ("obs", "action", "reward", "success")}
         self.add(stacked | {"task": episodes.task})
-        self.track_rewards(episodes.task, stacked["reward"])
+        self.track_rewards(episodes.task, self.shaped(stacked))
+
+    def shaped(self, arrays: dict[str, Tensor], index: Any = ...) -> Tensor:
+        """The rewards at `index` as learning sees them. The bonus lifts success above a reward that is level."""
+        rewards = arrays["reward"][index]
+        if self.args.reward_power != 1:
+            rewards = (10 * (rewards.abs() / 10) ** self.args.reward_power).copysign(rewards)  # keeps 0 and 10
+        return rewards.add(arrays["success"][index], alpha=SUCCESS_BONUS) if self.args.rescue else rewards
 
     def track_rewards(self, task_ids: Tensor, rewards: Tensor) -> None:
         """Updates the statistics that scale rewards, from new episodes: (episodes,) and (episodes, length)."""
@@ -478,16 +499,21 @@ class Replay(EpisodeStore):
         stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
         counts = stored.bincount(minlength=len(shares))
         tasks = torch.from_numpy(spread(shares * (counts > 0).numpy(), self.args.batch_size, offset))
-        self.slots_by_task[: len(stored)] = stored.argsort(stable=True)
+        solved = self.arrays["success"][: len(stored)].amax(1).long().cpu() if self.args.rescue else torch.zeros_like(stored)
+        self.slots_by_task[: len(stored)] = (2 * stored - solved).argsort(stable=True)  # a task's solved episodes first
         self.row_task[:], self.row_scale[:] = tasks, self.reward_scales()[tasks]
-        self.row_first[:], self.row_count[:] = (counts.cumsum(0) - counts)[tasks], counts[tasks]
+        row_solved = stored[solved == 1].bincount(minlength=len(shares))[tasks] * (
+            torch.arange(len(tasks)) % SOLVED_EVERY == 0
+        )
+        self.row_first[:] = (counts.cumsum(0) - counts)[tasks]
+        self.row_count[:] = row_solved.where(row_solved > 0, counts[tasks])
 
     def sample(self) -> Batch:
         slot = self.slots_by_task[self.row_first + torch.randint_like(self.row_count, 2**40) % self.row_count]
         start = torch.randint_like(slot, self.length)
         end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
         window = start[:, None] + self.lookahead  # (batch, n_step)
-        rewards = self.arrays["reward"][slot[:, None], window.clamp(max=self.length - 1)]
+        rewards = self.shaped(self.arrays, (slot[:, None], window.clamp(max=self.length - 1)))
         reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(1) * self.row_scale
         obs, action = self.arrays["obs"], self.arrays["action"]
         return Batch(
@@ -558,6 +584,9 @@ class Learner(nn.Module):
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.parent = copy.deepcopy(self.actor).requires_grad_(False) if args.init_from else None
         self.to(device)
+        if args.average_over > 1:  # each update shakes the actor a little, and an average cancels that
+            shared_buffers = {id(buffer): buffer for buffer in self.actor.buffers()}
+            self.average = copy.deepcopy(self.actor, shared_buffers).requires_grad_(False)
         self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
         self.critic_weights: list[Tensor] = [*self.critics.parameters()]
         self.target_weights: list[Tensor] = [*self.targets.parameters()]
@@ -616,6 +645,8 @@ class Learner(nn.Module):
             self.latest[2:] = torch.stack(losses).detach().mean(1)
             with torch.no_grad():
                 torch._foreach_lerp_(self.target_weights, self.critic_weights, args.tau)
+                if args.average_over > 1:
+                    torch._foreach_lerp_([*self.average.parameters()], [*self.actor.parameters()], 1 / args.average_over)
 
     def metrics(self) -> dict[str, float]:
         tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/alpha_loss", "losses/entropy")
@@ -634,6 +665,9 @@ class Learner(nn.Module):
 # Curriculum
 
 
+PATIENCE = 30  # episodes in which a task's return must rise by a twentieth, or it has stalled
+
+
 class Curriculum:
     """Spends episodes on the tasks that still fail, and lets those borrow behaviour from the others.
 
@@ -646,6 +680,7 @@ class Curriculum:
         self.success = np.zeros(num_tasks)  # a moving average over the episodes that borrowed nothing
         self.lender_reward = np.zeros((num_tasks, num_tasks))  # [task, lender]: the recent return when borrowing
         self.steps = np.zeros(num_tasks, int)
+        self.recent_return, self.peak_return, self.flat_episodes = np.zeros((3, num_tasks))
 
     def shares(self) -> np.ndarray:
         return 1 + self.args.focus * (1 - self.success)
@@ -669,18 +704,35 @@ class Curriculum:
         handovers = self.rng.uniform(0.2, 0.8, num_envs) * length
         return task_ids, lenders, torch.from_numpy(np.where(np.arange(length)[:, None] < handovers, lenders, task_ids))
 
+    def detours(self, task_ids: np.ndarray, length: int) -> Tensor:
+        """Pushes (length, envs, 4) to add to the actions of stalled tasks. A policy undoes noise, but not a long push."""
+        chance = 0.7 * (1 - self.success[task_ids]) ** 2 * (self.flat_episodes[task_ids] >= PATIENCE)
+        pushes = np.zeros((length, len(task_ids), ACTION_DIM), np.float32)
+        for row in np.flatnonzero(self.rng.random(len(task_ids)) < chance):
+            step = int(self.rng.uniform(0.3, 0.7) * length)  # once the policy is where it gets stuck
+            while step < length:
+                held, pause = self.rng.integers(1, 5, 2)
+                pushes[step : step + held, row, :3] = self.rng.normal(size=3)  # the gripper keeps its hold
+                step += held + pause
+        return torch.from_numpy(pushes)
+
     def record(self, task_ids: np.ndarray, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
         for task, lender, success, episode_return in zip(task_ids, lenders, solved, returns, strict=True):
             self.steps[task] += self.args.episode_length
             if lender == task:
                 self.success[task] += 0.1 * (success - self.success[task])
+                self.recent_return[task] += 0.1 * (episode_return - self.recent_return[task])
+                self.flat_episodes[task] += 1
+                if self.recent_return[task] > 1.05 * self.peak_return[task]:
+                    self.peak_return[task], self.flat_episodes[task] = self.recent_return[task], 0
             else:
                 earlier = self.lender_reward[task, lender] or episode_return
                 self.lender_reward[task, lender] = (episode_return + earlier) / 2
 
     def arrays(self) -> dict[str, Tensor]:
         """Views of the state, to save from and to load into."""
-        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "lender_reward", "steps")}
+        names = ["success", "lender_reward", "steps"] + self.args.rescue * ["recent_return", "peak_return", "flat_episodes"]
+        return {name: torch.from_numpy(getattr(self, name)) for name in names}
 
 
 # Training
@@ -723,9 +775,13 @@ def train(args: Args) -> dict[str, Any]:
         curriculum = Curriculum(run.num_tasks, args, run.rng)
         run.keep(learner=learner, statistics=replay.stats | curriculum.arrays(), replay=ReplayFiles(replay))  # for resuming
         tasks = replay.stats | {"log_alpha": learner.log_alpha, "success": curriculum.arrays()["success"]}
+        policy = learner.average if args.average_over > 1 else learner.actor
 
-        for envs in run.rounds(actor=learner.actor, critics=learner.critics, tasks=tasks):  # evaluates and saves when due
+        for envs in run.rounds(actor=policy, critics=learner.critics, tasks=tasks):  # evaluates and saves when due
+            if not run.env_steps:  # --init-from may have replaced the policy
+                learner.actor.load_state_dict(policy.state_dict())
             task_ids, lenders, acting_tasks = curriculum.plan(run.num_envs, replay.length)
+            detours = curriculum.detours(task_ids, replay.length) if args.rescue else None
             learning = replay.count > 0 and run.env_steps >= args.learning_starts
             if learning:
                 replay.plan(curriculum.shares(), run.rng.random())
@@ -733,15 +789,17 @@ def train(args: Args) -> dict[str, Any]:
             episodes = Episodes(task_ids, envs.reset(task_ids), args)
             for step in range(replay.length):
                 action = learner.explore(episodes.obs[-1], acting_tasks[step], first=step == 0)
+                action = action if detours is None else (action + detours[step]).clamp(-1, 1)
                 envs.step_async(action)
                 if learning:
                     for _ in run.updates_due(args.steps_per_update):  # while the workers simulate
                         learner.update()
-                episodes.add(action, *envs.step_wait())
+                episodes.add(action, *envs.step_wait(), envs.succeeding)
             replay.add_round(episodes)
             if args.whiten and run.thawed(args.frozen_rounds) == 1:  # new statistics would change a frozen policy
                 learner.actor.whitening.track(torch.stack(episodes.obs))
-            curriculum.record(task_ids, lenders, envs.solved, envs.returns)
+            solved = envs.succeeding if args.rescue else envs.solved  # noise alone can brush past a goal, but not stay
+            curriculum.record(task_ids, lenders, solved, envs.returns)
             run.log({f"steps/{name}": steps for name, steps in zip(run.task_names, curriculum.steps, strict=True)})
             run.log(learner.metrics() if learning else {})
     return run.result
@@ -1628,7 +1686,7 @@ class TrainingEnvs:
             obs, rewards, successes = self.vector.step_wait()
         if self.steps_left and self.vector.rows["ended"][: len(obs)].any():
             raise Refusal("make_env's environment ended an episode early, but training plays whole ones; use --episode-length")
-        self.solved, self.returns = self.solved | successes, self.returns + rewards
+        self.succeeding, self.solved, self.returns = successes, self.solved | successes, self.returns + rewards
         self.run.poll()
         self.log.progress(self.env_steps)
         return obs, rewards / self.repeat
@@ -2013,15 +2071,20 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def learning_rounds(self) -> int:
+        """Rounds so far, less those after the first that only fill the replay."""
+        waiting = math.ceil(getattr(self.args, "learning_starts", 0) / self.round_steps)
+        return max(self.env_steps // self.round_steps - max(waiting - 1, 0), 0)
+
     def thawed(self, frozen_rounds: int) -> float:
         """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
         if not self.args.init_from or not frozen_rounds:
             return 1.0
-        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+        return min(max((self.learning_rounds() + 1) / frozen_rounds - 1, 0.0), 1.0)
 
     def anchors(self, half_life: int) -> Tensor:
         """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
-        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        strength = 0.5 ** (self.learning_rounds() / half_life) if half_life else 0.0
         return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
 
     def log(self, row: dict[str, float]) -> None:

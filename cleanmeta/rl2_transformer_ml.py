@@ -2188,7 +2188,7 @@ class TrainingEnvs:
             obs, rewards, successes = self.vector.step_wait()
         if self.steps_left and self.vector.rows["ended"][: len(obs)].any():
             raise Refusal("make_env's environment ended an episode early, but training plays whole ones; use --episode-length")
-        self.solved, self.returns = self.solved | successes, self.returns + rewards
+        self.succeeding, self.solved, self.returns = successes, self.solved | successes, self.returns + rewards
         self.run.poll()
         self.log.progress(self.env_steps)
         return obs, rewards / self.repeat
@@ -2573,15 +2573,20 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def learning_rounds(self) -> int:
+        """Rounds so far, less those after the first that only fill the replay."""
+        waiting = math.ceil(getattr(self.args, "learning_starts", 0) / self.round_steps)
+        return max(self.env_steps // self.round_steps - max(waiting - 1, 0), 0)
+
     def thawed(self, frozen_rounds: int) -> float:
         """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
         if not self.args.init_from or not frozen_rounds:
             return 1.0
-        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+        return min(max((self.learning_rounds() + 1) / frozen_rounds - 1, 0.0), 1.0)
 
     def anchors(self, half_life: int) -> Tensor:
         """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
-        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        strength = 0.5 ** (self.learning_rounds() / half_life) if half_life else 0.0
         return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
 
     def log(self, row: dict[str, float]) -> None:

@@ -61,7 +61,8 @@ from torch import Tensor, nn
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["Args", "advantages", "inference_loss", "load_agent", "main", "make_env", "parse_args", "policy_loss", "train"]
+__all__ = ["Args", "advantages", "at_latents", "inference_loss", "load_agent", "main", "make_env", "parse_args"]
+__all__ += ["policy_loss", "train"]
 
 # --- begin common block: flag types ---
 COUNT_SYNTAX = tyro.constructors.PrimitiveConstructorSpec(  # 2e7 and 20_000_000 are counts too
@@ -147,10 +148,13 @@ class Args(Settings):
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
     features: Literal["relative", "raw"] = "relative"  # scaled relative positions and movements, or the observation
     action_repeat: Horizon = 3  # steps for which each action is held
+    borrow: Fraction = 0.0  # chance that an episode of an unsolved task tries another's latent, which it adopts if better
 
     # Networks
     network: Literal["layernorm", "garage"] = "layernorm"  # LayerNorm and ReLU, or garage's Xavier layers and tanh
     latent_size: Width = 16  # numbers in a latent
+    first_latent_spread: NonNegative = 1.0  # the std of the first embeddings; at 1 they are random codes, far apart
+    freeze_embeddings: bool = False  # as a control, keep the embeddings at such random codes
     max_latent_std: Positive = 0.2  # the encoder's standard deviation starts at half of this, and stays below it
     max_action_std: Annotated[float, (1.01, 2**53)] = 1.5  # the policy's std starts at 1, and stays below this
     window: Horizon = 4  # observations that the inference network sees, one per action
@@ -170,7 +174,8 @@ class Args(Settings):
     clip_coef: Positive = 0.2  # how far the probability ratio may move before its gradient is cut
     update_epochs: Many = 8  # passes over a round's episodes
     num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every task
-    learning_rate: Positive = 5e-4  # Adam's learning rate, for every network
+    learning_rate: Positive = 5e-4  # Adam's learning rate
+    encoder_speed: Positive = 1.0  # the encoder's learning rate, as a multiple of that
     max_grad_norm: NonNegative = 1.0  # the longest gradient of the policy with its encoder; 0 for no limit
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy and its encoder do not learn
 
@@ -294,8 +299,10 @@ class Policy(nn.Module):
             count_features(args.features) + size, args.policy_layers, ACTION_DIM, 1, args.max_action_std, args
         )
         by_task(self.encoder.net[0], weight=(1, 0))
-        if args.network == "layernorm":  # tasks that start far apart need not pull one behaviour in two directions
-            nn.init.normal_(self.encoder.head.weight[:size], std=[1, *args.encoder_layers][-1] ** -0.5)
+        if args.network == "layernorm" or args.freeze_embeddings:
+            spread = 1 if args.freeze_embeddings else args.first_latent_spread
+            nn.init.normal_(self.encoder.head.weight[:size], std=spread * [1, *args.encoder_layers][-1] ** -0.5)
+        self.encoder.requires_grad_(not args.freeze_embeddings)
 
     def embeddings(self) -> Gaussian:
         mean, log_std = self.encoder(self.one_hots)
@@ -310,6 +317,20 @@ class Policy(nn.Module):
 
     def forward(self, obs: Tensor, task: Tensor) -> Tensor:
         return self.actions(obs, self.embeddings().mean[task]).mean.clamp(-1, 1)
+
+
+class AtLatents(nn.Module):
+    """The policy's mean action, where task i stands for `latents[i]`."""
+
+    latents: Tensor
+
+    def __init__(self, policy: Policy, latents: np.ndarray) -> None:
+        super().__init__()
+        self.policy = policy
+        self.register_buffer("latents", torch.tensor(latents))
+
+    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
+        return self.policy.actions(obs, self.latents[task]).mean.clamp(-1, 1)
 
 
 class Inference(nn.Module):
@@ -403,6 +424,7 @@ class Batch(NamedTuple):
     advantage: Tensor
     value_target: Tensor
     discount: Tensor  # since the episode's start
+    borrowed: Tensor | None = None  # whether the latent was another task's
 
 
 class Rollout:
@@ -420,6 +442,7 @@ class Rollout:
         self.reward = zeros(*episodes, length)  # the raw mean over the steps for which the action was held
         self.log_prob, self.advantage, self.value_target = zeros(3, *episodes, length)
         self.task = torch.arange(num_tasks, device=device)[:, None]
+        self.lender = self.task.repeat(1, args.envs_per_task)  # the task whose embedding gave the latent
         # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
         steps = torch.arange(length, device=device)
         self.windows = steps.clamp(max=length + 1 - args.window)[:, None] + torch.arange(args.window, device=device)
@@ -446,6 +469,7 @@ class Rollout:
             self.advantage[task, episode, step],
             self.value_target[task, episode, step],
             self.discounts[step],
+            self.lender[task, episode] != task,
         )
 
 
@@ -474,6 +498,8 @@ def policy_loss(
     """
     mean, log_std = embeddings = policy.embeddings()
     latent = Gaussian(mean[:, None], log_std[:, None]).at(batch.latent_noise)
+    if batch.borrowed is not None:  # one task's rewards must not move another's embedding
+        latent = torch.where(batch.borrowed[..., None], batch.latent, latent)
     log_ratio = policy.actions(batch.obs, latent).log_prob(batch.action) - batch.log_prob
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
     surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
@@ -502,9 +528,11 @@ class Learner(nn.Module):
         self.to(device)
         graphed = args.compile and device.type == "cuda"
         self.policy_weights = [*self.policy.parameters()]
-        policy_lr = torch.tensor(args.learning_rate, device=device) if graphed else args.learning_rate
-        others = [*self.inference.parameters(), *self.baseline.parameters()]
-        groups: list[dict] = [{"params": self.policy_weights, "lr": policy_lr}, {"params": others}]
+        groups: list[dict] = [
+            {"params": network.parameters(), "lr": torch.tensor(rate, device=device) if graphed else rate}
+            for network, rate in zip((self.policy.encoder, self.policy.actor), self.policy_rates(1), strict=True)
+        ]
+        groups.append({"params": [*self.inference.parameters(), *self.baseline.parameters()]})
         self.optimizer = torch.optim.Adam(groups, args.learning_rate, fused=True, capturable=graphed)
         self.old_actions = accelerated(self._old_actions, replace(args, compile=False), device)  # rounds as the loss does
         self.losses = accelerated(self._losses, args, device)
@@ -512,9 +540,17 @@ class Learner(nn.Module):
         self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
         self.latest = torch.zeros(5, device=device)  # read once a round, because reading waits for the GPU
 
+    def policy_rates(self, share: float) -> tuple[float, float]:
+        """The learning rates of the encoder and the actor."""
+        return share * self.args.learning_rate * self.args.encoder_speed, share * self.args.learning_rate
+
+    def thaw(self, share: float) -> None:
+        for group, rate in zip(self.optimizer.param_groups, self.policy_rates(share), strict=False):
+            set_rate(group, rate)
+
     @torch.no_grad()
     def draw_latents(self) -> None:
-        self.rollout.latent[:] = self.policy.latents(self.rollout.task, self.rollout.latent_noise.normal_())
+        self.rollout.latent[:] = self.policy.latents(self.rollout.lender, self.rollout.latent_noise.normal_())
 
     @torch.no_grad()
     def explore(self, step: int) -> Tensor:
@@ -524,7 +560,7 @@ class Learner(nn.Module):
 
     def _old_actions(self) -> Gaussian:
         rollout = self.rollout
-        latent = self.policy.latents(rollout.task, rollout.latent_noise)[:, :, None].expand(-1, -1, rollout.length, -1)
+        latent = self.policy.latents(rollout.lender, rollout.latent_noise)[:, :, None].expand(-1, -1, rollout.length, -1)
         return self.policy.actions(rollout.obs[:, :, :-1], latent)
 
     @torch.no_grad()
@@ -546,9 +582,9 @@ class Learner(nn.Module):
         self.baseline.prepare(*(x.flatten(1, 2) for x in (rollout.obs[:, :, :-1], latent[:, :, :-1], rollout.value_target)))
 
         embeddings = self.policy.embeddings()
-        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(tasks, -1)
+        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(tasks, episodes, -1)
         return {
-            "inference/accuracy": (nearest == rollout.task).float().mean(),  # on windows that it has not yet learned from
+            "inference/accuracy": (nearest == rollout.lender[..., None]).float().mean(),  # on windows that are new to it
             "inference/log_likelihood": log_likelihood.mean(),
             "losses/entropy": actions.entropy().mean(),
             "losses/encoder_entropy": embeddings.entropy().mean(),
@@ -591,6 +627,55 @@ class Learner(nn.Module):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
 
 
+# Borrowing
+
+
+class Borrowing:
+    """Lets a task that still fails try the others' latents, and move its embedding to one that earns it more.
+
+    Gradients move an embedding only to the nearest optimum, where the hand may hover at the object for ever.
+    """
+
+    def __init__(self, num_tasks: int, args: Args, rng: np.random.Generator) -> None:
+        self.args, self.rng = args, rng
+        self.success = np.zeros(num_tasks)  # a moving average over the episodes at the task's own latent
+        self.returns, self.tries = np.zeros((2, num_tasks, num_tasks))  # [task, lender]: moving averages, and their episodes
+
+    def choose_lenders(self) -> np.ndarray:
+        """(tasks, episodes). A lender is the best so far, if it beats the task's own latent, and else a new try."""
+        tasks = np.arange(len(self.success))
+        lenders = tasks[:, None].repeat(self.args.envs_per_task, 1)
+        chance = self.args.borrow * (1 - self.success[:, None]) ** 2 * (len(tasks) > 1)
+        for task, episode in np.argwhere(self.rng.random(lenders.shape) < chance):
+            odds, best = (self.success + 0.02) / (1 + self.tries[task]) ** 2 * (tasks != task), self.returns[task].argmax()
+            is_promising = self.returns[task, best] > 1.2 * self.returns[task, task] and self.rng.random() < 0.7
+            lenders[task, episode] = best if is_promising else self.rng.choice(tasks, p=odds / odds.sum())
+        return lenders
+
+    def record(self, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
+        for (task, _), lender, success, episode_return in zip(
+            np.ndindex(lenders.shape), lenders.flat, solved, returns, strict=True
+        ):
+            self.tries[task, lender] += 1
+            weight = max(1 / self.tries[task, lender], 0.15 if lender == task else 0.3)
+            self.returns[task, lender] += weight * (episode_return - self.returns[task, lender])
+            self.success[task] += 0.1 * (success - self.success[task]) * (lender == task)
+
+    @torch.no_grad()
+    def adopt(self, policy: Policy) -> None:
+        """Gives a task the embedding of a lender that has clearly beaten its own, over three episodes or more."""
+        table = cast(nn.Linear, policy.encoder.net[0]).weight  # a column for each task
+        for task, lender in enumerate((self.returns * (self.tries >= 3)).argmax(1)):
+            if self.tries[task, lender] >= 3 and self.returns[task, lender] > 1.3 * abs(self.returns[task, task]):
+                table[:, task], own_return = table[:, lender], self.returns[task, lender]
+                self.returns[task] = self.tries[task] = 0
+                self.returns[task, task], self.tries[task, task] = own_return, 3
+
+    def arrays(self) -> dict[str, Tensor]:
+        """Views of the state, to save from and to load into."""
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries")}
+
+
 # Training
 
 
@@ -605,6 +690,11 @@ def load_agent(run_dir: str | Path) -> "Agent":
     return RunFolder(run_dir).load_agent()
 
 
+def at_latents(agent: "Agent", latents: np.ndarray) -> "Agent":
+    """A loaded agent's frozen policy at any `latents` (count, latent). An observation's one-hot picks among those."""
+    return Agent(AtLatents(cast(Policy, agent.policy), latents), len(latents), agent.features, agent.action_repeat)
+
+
 def score_with_embeddings(run: "Run", agent: "Agent", num_goals: int) -> dict[str, Any]:
     mean, log_std = (values.numpy() for values in cast(Policy, agent.policy).embeddings())
     embeddings = {}
@@ -617,6 +707,11 @@ def score_with_embeddings(run: "Run", agent: "Agent", num_goals: int) -> dict[st
 
 def check_settings(args: Args) -> None:
     length = math.ceil(args.episode_length / args.action_repeat)
+    changed = departures(args, args.preset).keys()
+    for name in changed & {"borrow", "first_latent_spread", "encoder_speed"} if args.freeze_embeddings else ():
+        raise Refusal(f"{flag(name)} is about learning the embeddings; leave out either it or --freeze-embeddings")
+    if args.network == "garage" and "first_latent_spread" in changed:
+        raise Refusal("--network garage has its own first weights; leave --first-latent-spread out")
     if args.window > length + 1:
         raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
     if args.num_minibatches > (rows := args.envs_per_task * length):
@@ -631,13 +726,16 @@ def train(args: Args) -> dict[str, Any]:
         rollout = Rollout(run.num_tasks, args, run.device)
         learner = Learner(run.num_tasks, args, rollout, run.device)
         task_ids = np.arange(run.num_envs) // args.envs_per_task
-        run.keep(learner=learner)  # for resuming
+        borrowing = Borrowing(run.num_tasks, args, run.rng)
+        run.keep(learner=learner, **({"borrowing": borrowing.arrays()} if args.borrow else {}))  # for resuming
         networks: dict[str, nn.Module] = {"policy": learner.policy, "inference": learner.inference}
         if args.baseline == "network" and args.value_layers:  # a linear one is fitted anew within a round
             networks["baseline"] = learner.baseline
 
         for envs in run.rounds(**networks):  # evaluates and saves when due
-            set_rate(learner.optimizer.param_groups[0], args.learning_rate * run.thawed(args.frozen_rounds))
+            learner.thaw(run.thawed(args.frozen_rounds))
+            if args.borrow:
+                rollout.lender[:] = torch.from_numpy(lenders := borrowing.choose_lenders())
             learner.draw_latents()
             rollout.observe(0, envs.reset(task_ids))
             for step in range(rollout.length):
@@ -645,6 +743,9 @@ def train(args: Args) -> dict[str, Any]:
                 envs.step_async(action.clamp(-1, 1).flatten(0, 1))
                 rollout.add(step, action, *envs.step_wait())
             run.log(learner.learn(run.poll))
+            if args.borrow:
+                borrowing.record(lenders, envs.solved, envs.returns)
+                borrowing.adopt(learner.policy)
             run.log({f"steps/{name}": envs.env_steps // run.num_tasks for name in run.task_names})
     return run.result
 
@@ -1530,7 +1631,7 @@ class TrainingEnvs:
             obs, rewards, successes = self.vector.step_wait()
         if self.steps_left and self.vector.rows["ended"][: len(obs)].any():
             raise Refusal("make_env's environment ended an episode early, but training plays whole ones; use --episode-length")
-        self.solved, self.returns = self.solved | successes, self.returns + rewards
+        self.succeeding, self.solved, self.returns = successes, self.solved | successes, self.returns + rewards
         self.run.poll()
         self.log.progress(self.env_steps)
         return obs, rewards / self.repeat
@@ -1915,15 +2016,20 @@ class Run(ExitStack):
         for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
             yield self.poll()
 
+    def learning_rounds(self) -> int:
+        """Rounds so far, less those after the first that only fill the replay."""
+        waiting = math.ceil(getattr(self.args, "learning_starts", 0) / self.round_steps)
+        return max(self.env_steps // self.round_steps - max(waiting - 1, 0), 0)
+
     def thawed(self, frozen_rounds: int) -> float:
         """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
         if not self.args.init_from or not frozen_rounds:
             return 1.0
-        return min(max((self.env_steps // self.round_steps + 1) / frozen_rounds - 1, 0.0), 1.0)
+        return min(max((self.learning_rounds() + 1) / frozen_rounds - 1, 0.0), 1.0)
 
     def anchors(self, half_life: int) -> Tensor:
         """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
-        strength = 0.5 ** (self.env_steps // self.round_steps / half_life) if half_life else 0.0
+        strength = 0.5 ** (self.learning_rounds() / half_life) if half_life else 0.0
         return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
 
     def log(self, row: dict[str, float]) -> None:

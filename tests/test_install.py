@@ -81,7 +81,7 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "cleanmeta"}
     assert not list(site.rglob("*.pt"))
     assert {path.name for path in (site / "bin").iterdir()} == {
-        f"cleanmeta-{name}" for name in "run report evaluate video speed demonstrations".split()
+        f"cleanmeta-{name}" for name in "run report evaluate video speed demonstrations transfer embeddings".split()
     }
     if source == "git":
         assert all((site / "cleanmeta" / script.name).read_bytes() == script.read_bytes() for script in SCRIPTS)

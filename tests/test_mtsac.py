@@ -1,10 +1,12 @@
 """MT-SAC's replay, losses, curriculum and agent."""
 
+import gc
 import json
 import math
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -34,7 +36,7 @@ def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
 
 def test_windows_match_numbers_worked_by_hand():
     args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, batch_size=200, buffer_size=12)
-    replay = sac.Replay(1, args, CPU)
+    replay = sac.Replay(1, replace(args, rescue=False, reward_power=1), CPU)
     obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features("relative"))  # episodes 0 1 2 3 and 4 5 6 7
     rewards = torch.tensor([[1.0, 2, 4], [0, 3, 6]])
     replay.add({"obs": obs, "action": obs[:, :3, :4], "reward": rewards, "task": torch.zeros(2)})
@@ -208,6 +210,8 @@ def test_the_curriculum_favours_failing_tasks_and_good_lenders():
         "--critic categorical",
         "--reward-scaling std",
         "--n-step 1",
+        "--no-rescue",
+        "--reward-power 1",
         "--no-autotune",
         "--amp",
     ],
@@ -300,3 +304,97 @@ def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(
     shutil.copytree(run, shipped, ignore=lambda _, names: set(names) - {"config.json", "policy.pt"})
     score = score_on_stock_metaworld(sac.load_agent(shipped), name)
     assert score == pytest.approx((result["success"], result["return"]), abs=0.01)
+
+
+def test_a_success_adds_its_bonus_only_when_sampled():
+    args = small(episode_length=3, action_repeat=1, n_step=2, gamma=0.5, batch_size=100, buffer_size=3, reward_power=1)
+    replay, episodes = sac.Replay(1, args, CPU), sac.Episodes(np.zeros(1, int), np.zeros((1, 39)), args)
+    for step, (reward, success) in enumerate([(1.0, False), (2.0, True), (4.0, False)]):
+        episodes.add(torch.full((1, 4), step), np.zeros((1, 39)), np.array([reward]), np.array([success]))
+    replay.add_round(episodes)
+    # The episode goes on at its mean of 17/3 a step. From its second step: 12 + 4/2 + (34/3)/4.
+    assert replay.stats["best_return"].item() == pytest.approx(14 + 17 / 6)
+    replay.stats["best_return"][:] = sac.BEST_RETURN
+    replay.plan(np.ones(1), 0.5)
+    batch = replay.sample()
+    assert set(zip(batch.action[:, 0].tolist(), batch.reward.tolist(), strict=True)) == {(0, 7), (1, 14), (2, 4)}
+    assert replay.arrays["reward"].tolist() == [[1, 2, 4]]
+
+
+def test_the_reward_power_keeps_0_10_and_the_sign():
+    replay = sac.Replay(1, small(rescue=False, reward_power=0.5), CPU)
+    assert replay.shaped({"reward": torch.tensor([0, 0.1, 2.5, 10, -0.4])}).tolist() == pytest.approx([0, 1, 5, 10, -2])
+
+
+@pytest.mark.parametrize(("rescue", "share"), [(True, 1 / 4 + 3 / 4 / 10), (False, 1 / 10)])
+def test_a_rare_success_gets_a_quarter_of_its_tasks_rows(rescue, share):
+    args = small(rescue=rescue, batch_size=4000, buffer_size=240)
+    replay, tasks = sac.Replay(2, args, CPU), torch.arange(20) % 2
+    episodes = {name: torch.zeros(20, *array.shape[1:]) for name, array in replay.arrays.items()}
+    episodes["action"] += torch.arange(20)[:, None, None]  # tells the episodes apart
+    if rescue:
+        episodes["success"][7, 2] = 1
+    replay.add(episodes | {"task": tasks})
+    replay.plan(np.ones(2), 0.5)
+    torch.manual_seed(0)
+    batch = replay.sample()
+    episode = batch.action[:, 0].long()
+    assert torch.equal(tasks[episode], batch.task) and len(episode.unique()) == 20
+    assert (episode[batch.task == 1] == 7).float().mean().item() == pytest.approx(share, abs=0.03)
+
+
+def test_only_a_task_that_fails_at_a_level_return_is_pushed_off_course():
+    curriculum, tasks = sac.Curriculum(3, small(), np.random.default_rng(0)), np.arange(3)  # stalled, improving, solved
+    for episode in range(100):
+        curriculum.record(tasks, tasks, np.array([False, False, True]), np.array([500, 10 * episode, 900]))
+        assert episode >= sac.PATIENCE or not curriculum.detours(tasks, 50).any()
+    pushes = curriculum.detours(tasks.repeat(500), 50).unflatten(1, (3, 500))  # (length, tasks, episodes, 4)
+    assert pushes.any(3).any(0).float().mean(1).tolist() == pytest.approx([0.7, 0, 0], abs=0.06)
+    assert not pushes[:15].any() and not pushes[..., 3].any()
+
+
+def test_the_replay_holds_the_pushed_actions_that_were_played(tmp_path, monkeypatch):
+    push = torch.tensor([9.0, -9, 0, 0])
+    monkeypatch.setattr(sac.Curriculum, "detours", lambda _, tasks, length: push.expand(length, len(tasks), 4))
+    train(tmp_path, "--total-timesteps", 80, "--features", "raw")
+    episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
+    assert (episodes["action"][..., :2] == torch.tensor([1, -1])).all()
+    assert (episodes["obs"][:, -1, 0] > episodes["obs"][:, 0, 0] + 0.05).all()
+
+
+def test_the_saved_policy_is_the_moving_average_of_the_actor(tmp_path):
+    args = small(average_over=4, policy_frequency=1)
+    learner = sac.Learner(3, args, filled_replay(args), CPU)
+    expected = learner.actor.net[0].weight.detach().clone()
+    for _ in range(3):
+        learner.update()
+        expected = 0.75 * expected + 0.25 * learner.actor.net[0].weight
+    assert torch.allclose(learner.average.net[0].weight, expected, atol=1e-7)
+
+    for average_over in (1, 4):
+        train(tmp_path / str(average_over), "--average-over", average_over, "--whiten")
+    last, averaged = (learned(tmp_path / name)["learner"] for name in "14")
+    assert last["actor.net.0.weight"] == averaged["actor.net.0.weight"]  # it only watches
+    saved = torch.load(tmp_path / "4" / "policy.pt")["actor"]
+    assert saved["net.0.weight"].tolist() == averaged["average.net.0.weight"] != last["actor.net.0.weight"]
+    assert saved["whitening.matrix"].tolist() == last["actor.whitening.matrix"]
+
+
+@pytest.mark.parametrize("preset", ["plain", "reference"])
+def test_published_conditions_have_no_rescue_no_power_and_no_average(preset):
+    args = sac.parse_args(["--preset", preset])
+    assert (args.rescue, args.reward_power, args.average_over) == (False, 1, 1)
+
+
+def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
+    counts, end_round = {}, sac.Run._end_round
+
+    def counting(run):
+        end_round(run)
+        if run.env_steps in (800, 4800):  # the replay is full by the first
+            gc.collect()
+            counts[run.env_steps] = len(gc.get_objects())
+
+    monkeypatch.setattr(sac.Run, "_end_round", counting)
+    train(tmp_path, "--total-timesteps", 4800, "--train-goals", 1, "--eval-every", 0, "--num-workers", 0, "--checkpoint-seconds", 0)
+    assert counts[4800] - counts[800] < 50  # under one object a round

@@ -36,6 +36,8 @@ def test_published_runs_have_todays_defaults(run):
     default = vars(
         script.parse_args(["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")])
     )
+    if (script, run.parent.name) == (sac, "mt10"):  # evaluated more often, which changes no run
+        default |= {"eval_every": 50_000, "eval_goals": 10}
     assert published | {"config": None} == default | ({"critic": "scalar"} if script is sac else {})  # what auto settles on
 
 

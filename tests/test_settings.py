@@ -234,7 +234,7 @@ def test_running_out_of_memory_is_named(refusal, monkeypatch):
 def test_a_preset_named_in_python_takes_effect_and_what_is_given_overrides_it():
     args = sac.Args(preset="reference", features="relative")
     args.tau = sac.Args.tau
-    assert sac.settle(args) == parse("--preset reference --features relative --tau 0.02")
+    assert sac.settle(args) == parse("--preset reference --features relative --tau 0.05")
 
 
 def test_a_run_is_labelled_by_the_settings_that_it_has(finished, tmp_path, capsys):

@@ -63,6 +63,17 @@ def test_variants_train_in_turns_and_are_set_beside_their_baselines(run_speed, m
     ]
 
 
+def test_the_whole_command_is_set_beside_another_versions(run_speed, monkeypatch, tmp_path):
+    (other := tmp_path / "other.py").write_text("raise SystemExit('no such flag')")
+    with pytest.raises(training.UserError, match="no such flag"):
+        training.command_seconds(other)
+    monkeypatch.setattr(sections, "command_seconds", lambda script, flags=(): 200 if script == other else 70)
+    assert run_speed("--only", "command", "--against", other, "--json", tmp_path / "s")[0] == 0
+    assert [row[1:] for row in json.loads((tmp_path / "s").read_bytes())["rows"][1:]] == [
+        ["70 s", "200 s, another version", "0.35"]
+    ]
+
+
 def test_the_wrapped_copy_has_a_wrapper_that_does_nothing(tmp_path):
     script = import_script(training.wrapped_copy(SCRIPT, tmp_path), tmp_path)
     env = script.make_env("reach-v3", script.Args())

@@ -147,3 +147,12 @@ def test_an_agent_is_asked_for_a_task_by_name_and_refuses_rows_with_no_one_hot(f
         act(OBS, "door-open-v3")
     with pytest.raises(ValueError, match="39 numbers for each"):
         act(OBS, ["push-v3"])
+
+
+@pytest.mark.parametrize("script", [sac, variants], ids=["mtsac", "variants"])
+def test_the_frozen_rounds_wait_for_the_first_update(script, tmp_path):
+    train_with(script, tmp_path / "parent", "--total-timesteps", 160)
+    flags = "--init-from", tmp_path / "parent", "--learning-starts", 400, "--frozen-rounds", 2
+    train_with(script, tmp_path / "child", *flags, "--total-timesteps", 480)
+    assert learned(tmp_path / "child")["learner"]["_extra_state"]["updates"] == 8
+    assert np.allclose(*(actions(script, tmp_path / run, "push-v3") for run in ("parent", "child")), atol=1e-6)

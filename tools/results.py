@@ -8,8 +8,6 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-import numpy as np
-
 from benchmark.common.tables import Cell, Estimate, Table
 from benchmark.reporting.figures import save_figures
 from benchmark.reporting.groups import Group
@@ -39,10 +37,11 @@ def comparison(title: str, groups: list[Group], published: list[Published]) -> l
     rows: list[list[Cell]] = []
     for group in groups:
         cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
-        cost = f"{mean(group, 'wall_seconds') / 3600:.1f} hours on {cores} CPU core{'s' * (cores > 1)}"
-        raw = group.settings["features"] == "raw"
-        method = f"cleanmeta {METHODS[Path(group.settings['script']).stem]}" + (", raw observations" if raw else "")
-        steps = f"{mean(group, 'env_steps') / 1e6:.1f}M"
+        cost = f"{mean(group, 'wall_seconds') / 60:.0f} minutes on {cores} CPU core{'s' * (cores > 1)}"
+        method = f"cleanmeta {METHODS[Path(group.settings['script']).stem]}" + (
+            ", with rescue" if group.settings.get("rescue") else ""
+        )
+        steps = f"{mean(group, 'env_steps') / 1e6:.2f}M"
         rows.append([None if rows else title, method, estimate(scores(group)), len(group.runs), steps, cost])
     for method, success, steps, seeds, cost in published:
         rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
@@ -80,35 +79,39 @@ def weak_tasks(group: Group, below: float) -> Table:
     return Table(table.header, [row for row, success in zip(table.rows, lowest, strict=True) if success < below])
 
 
-def ablation_table(groups: list[Group]) -> Table:
+def pace_table(group: Group) -> Table:
+    """Success at each periodic evaluation, and the first that reached 95%."""
+    steps = [row["env_steps"] for row in group.runs[0].evals[:-1]]
     rows: list[list[Cell]] = []
-    for group in groups:
-        during = [np.mean([row["success"] for row in run.evals[:-1]]) for run in group.runs]
-        stuck = [task for task, success in zip(group.tasks, scores(group).min(0), strict=True) if success < 0.5]
-        rows.append(
-            [group.label, percents([result["success"] for result in group.results]), percents(during), ", ".join(stuck)]
-        )
-    return Table(["Variant", "Final success (%)", "Mean during training (%)", "Tasks that a seed left below 50%"], rows)
+    for run in group.runs:
+        first = next((f"{row['env_steps'] // 1000}k" for row in run.evals if round(row["success"], 6) >= 0.95), "never")
+        rows.append([run.config["seed"], *(Estimate(row["success"]) for row in run.evals[:-1]), first])
+    return Table(["Seed", *(f"{count // 1000}k (%)" for count in steps), "First at 95%"], rows)
 
 
-def ablation_groups() -> list[Group]:
-    (full,) = load("mtsac_mt", "mt10")
-    variants = load("mtsac_mt", "ablation")
-    for group in variants:
-        group.label = group.runs[0].folder.parent.name
-    return [Group(full.settings, full.runs[:2], "default"), *variants]
+def ablation_table(default: Group, variants: list[Group]) -> Table:
+    """The variants end early, so the default's row is its evaluation at that step."""
+    steps, seeds = variants[0].results[0]["env_steps"], len(variants[0].runs)
+    results = {"default": [row for run in default.runs[:seeds] for row in run.evals if row["env_steps"] == steps]}
+    results |= {group.runs[0].folder.parent.name: group.results for group in variants}
+    rows: list[list[Cell]] = []
+    for name, by_seed in results.items():
+        stuck = [task for task in default.tasks if min(result["by_task"][task] for result in by_seed) < 0.5]
+        rows.append([name, percents([result["success"] for result in by_seed]), ", ".join(stuck)])
+    return Table(["Variant", "Success by seed (%)", "Tasks that a seed left below 50%"], rows)
 
 
 def tables() -> dict[str, Table]:
     sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
     speed, variants = (json.loads((RESULTS / name).read_bytes()) for name in ("speed.json", "speed-variants.json"))
     return {
-        "headline": headline(sac + load("mtsac_mt", "ablation/raw-observations") + ppo),
+        "headline": headline(sac + ppo),
         "scores": score_table(sac, "On fresh goals (%)", fresh_success),
-        "weak-tasks": weak_tasks(sac[1], below=0.9),
+        "weak-tasks": weak_tasks(sac[1], below=0.95),
+        "pace": pace_table(sac[0]),
         "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
         "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
-        "ablation": ablation_table(ablation_groups()),
+        "ablation": ablation_table(sac[0], load("mtsac_mt", "ablation")),
         "speed": Table(speed["header"], speed["rows"]),
         "speed-variants": Table(variants["header"], variants["rows"]),
     } | meta_tables()
@@ -134,5 +137,3 @@ if __name__ == "__main__":
     save_figures(load("te_ppo_mt50", "mt10", "mt50"), figures, formats=("png",), prefix="te-ppo-")
     save_embedding_figure(load("te_ppo_mt50", "mt10")[0].runs[0], figures / "te-ppo-embeddings.png")
     save_meta_figures(figures)
-    # These runs had different processors and loads, so their minutes do not compare.
-    save_figures(ablation_groups(), figures, formats=("png",), prefix="ablation-", x_keys=["env_steps"])

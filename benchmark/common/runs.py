@@ -98,6 +98,7 @@ def preset_summary(config: dict[str, Any]) -> str:
     if "preset" not in config:
         return ""
     preset, departures = shortened(config["preset"]), config["run"].get("departures")
+    preset += " with rescue" if config.get("rescue") else ""  # it learns from the success flag
     if departures is None:
         return f"{preset} (departures not recorded)"
     return f"{preset}, departing in {shortened(', '.join(departures), 200)}" if departures else preset

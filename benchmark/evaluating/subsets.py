@@ -11,11 +11,16 @@ from ..common.errors import UserError
 from ..common.runs import is_meta_rl
 
 
+def known_tasks(words: Sequence[str]) -> list[str]:
+    names = list(dict.fromkeys(word.strip().lower() for word in words))
+    if unknown := [name for name in names if name not in template.SUITES["mt50"]]:
+        raise UserError(template.unknown_task(unknown[0]))
+    return names
+
+
 def chosen_tasks(config: dict[str, Any], words: Sequence[str]) -> list[str]:
-    names, trained = list(dict.fromkeys(word.strip().lower() for word in words)), config["run"]["train_tasks"]
+    names, trained = known_tasks(words), config["run"]["train_tasks"]
     for name in names:
-        if name not in template.SUITES["mt50"]:
-            raise UserError(template.unknown_task(name))
         if name not in trained and not is_meta_rl(config):
             raise UserError(f"this multi-task policy has no one-hot for {name}; choose --tasks from {', '.join(trained)}")
     return names

@@ -18,7 +18,7 @@ from cleanmeta import te_ppo_mt50 as ppo
 from cleanmeta.template import SUITES, usable_cores
 
 from .simulation import expert_step_seconds, random_steps_per_second
-from .training import speeds_in_turns, watch_training, wrapped_copy
+from .training import command_seconds, speeds_in_turns, watch_training, wrapped_copy
 from .updates import matmul_flops_per_second, update_flops, update_seconds
 
 HEADER = ["Measure", "cleanmeta", "Baseline", "Ratio"]
@@ -72,6 +72,17 @@ def variants(against: Path | None, turns: int, flags: Sequence[str] = MT10_FLAGS
     yield row("Training with a do-nothing wrapper, MT-SAC, MT10", wrapped, bare, "steps/s", "the bare environment")
     for speed in other:
         yield row("Training beside another version, MT-SAC, MT10", bare, speed, "steps/s", "that version")
+
+
+def whole_command(against: Path | None) -> Rows:
+    flags = "--total-timesteps", "250000", "--eval-every", "0", "--final-eval-goals", "10"
+    seconds = command_seconds(Path(sac.__file__), flags)
+    yield ["The command for 250k steps and a score on 10 goals, MT-SAC, MT10", f"{seconds:.0f} s", "", ""]
+    measure, seconds = "The whole default command, MT-SAC, MT10", command_seconds(Path(sac.__file__))
+    if against:
+        yield row(measure, seconds, command_seconds(against), "s", "another version")
+    else:
+        yield [measure, f"{seconds:.0f} s", "", ""]
 
 
 def update() -> Rows:
@@ -129,6 +140,7 @@ def sections(against: Path | None, turns: int) -> dict[str, Rows]:
         "envpool": envpool(),
         "mt10": training("MT-SAC", sac, "mt10", 150_000),
         "variants": variants(against, turns),
+        "command": whole_command(against),
         "mt50": training("MT-SAC", sac, "mt50", 300_000),
         "multihead": training("multi-head SAC, plain", sac_variants, "mt10", 100_000),
         "mt-ppo": training("MT-PPO", mtppo, "mt10", 180_000),

@@ -6,6 +6,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -60,6 +61,16 @@ def watch_training(script: Path, flags: list[str]) -> Training:
     busy = np.diff(np.interp([first.wall_time, last.wall_time], times, np.maximum.accumulate(cpu_seconds))).item()
     seconds = last.wall_time - first.wall_time
     return Training(first_step, (last.step - first.step) / seconds, busy / seconds, peak)
+
+
+def command_seconds(script: Path, flags: Sequence[str] = ()) -> float:
+    """From start to exit, with the script's own budget and evaluations."""
+    with tempfile.TemporaryDirectory() as folder:
+        command, started = [sys.executable, str(script), *flags, "--device", "cpu", "--run-dir", folder], time.perf_counter()
+        process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
+        if process.returncode:
+            raise UserError(f"{' '.join(command)} failed:\n{process.stdout[-1000:]}")
+        return time.perf_counter() - started
 
 
 def speeds_in_turns(scripts: list[Path], flags: list[str], turns: int) -> list[float]:
