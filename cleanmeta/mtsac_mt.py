@@ -152,6 +152,7 @@ class Args(Settings):
     focus: NonNegative = 12.0  # a task's share of episodes and batches is 1 + focus * its failure rate; 0 for equal shares
     borrow: Fraction = 0.4  # chance that an episode of an unsolved task opens with another task's behaviour
     rescue: bool = True  # by info["success"]: push stalled tasks off course, then reward and replay every success
+    elite: Fraction = 0.02  # this share of a task's episodes, the best by return, fills a quarter of its rows; 0 for none
     buffer_size: Count = 4_000_000  # steps that the replay holds
     learning_starts: CountOrZero = 3_000  # steps before the first update; at least one round
 
@@ -182,7 +183,7 @@ class Args(Settings):
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the critics learn
     anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the pull towards the parent's actions halves
 
-    unrecorded = dict(rescue=False, reward_power=1.0, average_over=1)  # in an older config.json
+    unrecorded = dict(rescue=False, elite=0.0, reward_power=1.0, average_over=1)  # in an older config.json
     network_settings = dict(actor="features whiten action_repeat network actor_width hidden_layers")
     network_settings |= dict(critics="critic_width critic num_critics reward_scaling")
 
@@ -192,7 +193,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     if preset == "reference":  # garage's MT-SAC
         return (
             dict(total_timesteps=2_000_000 * num_tasks, episode_length=500, eval_every=40_000 * num_tasks, eval_goals=5)
-            | dict(features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, rescue=False)
+            | dict(features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, rescue=False, elite=0.0)
             | dict(buffer_size=100_000 * num_tasks, learning_starts=150 * num_tasks)
             | dict(network="garage", actor_width=400, critic_width=400, hidden_layers=3, critic="scalar", num_critics=2)
             | dict(reward_scaling="std", n_step=1, batch_size=128 * num_tasks, steps_per_update=num_tasks, policy_frequency=1)
@@ -203,7 +204,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     settings: dict[str, Any] = {} if many else dict(envs_per_task=count, eval_goals=count)
     if many or preset == "plain":  # longer runs, with gentler updates
         settings |= dict(learning_starts=7_500, reward_power=1.0, gamma=0.99, batch_size=250, steps_per_update=40)
-        settings |= dict(policy_frequency=2, tau=0.02, policy_lr=1e-3, q_lr=1e-3)
+        settings |= dict(elite=0.0, policy_frequency=2, tau=0.02, policy_lr=1e-3, q_lr=1e-3)
     if many:
         settings |= dict(total_timesteps=3_600_000, episode_length=150, eval_every=500_000)
         settings |= dict(actor_width=256, batch_size=384, steps_per_update=50, average_over=200)
@@ -438,7 +439,7 @@ class Episodes:
 
 
 SUCCESS_BONUS = 10.0  # what --rescue adds to the reward of a success
-SOLVED_EVERY = 4  # with it, one row in this many comes from an episode that had one
+FAVOURED_EVERY = 4  # one row in this many comes from the task's elite or, with none, from the successes of --rescue
 
 
 class Replay(EpisodeStore):
@@ -499,14 +500,20 @@ class Replay(EpisodeStore):
         stored = self.arrays["task"][: min(self.count, self.capacity)].long().cpu()
         counts = stored.bincount(minlength=len(shares))
         tasks = torch.from_numpy(spread(shares * (counts > 0).numpy(), self.args.batch_size, offset))
-        solved = self.arrays["success"][: len(stored)].amax(1).long().cpu() if self.args.rescue else torch.zeros_like(stored)
-        self.slots_by_task[: len(stored)] = (2 * stored - solved).argsort(stable=True)  # a task's solved episodes first
+        merit, favoured = self.favourites(stored, counts)
+        best_first = merit.argsort(descending=True, stable=True)
+        self.slots_by_task[: len(stored)] = best_first[stored[best_first].argsort(stable=True)]
         self.row_task[:], self.row_scale[:] = tasks, self.reward_scales()[tasks]
-        row_solved = stored[solved == 1].bincount(minlength=len(shares))[tasks] * (
-            torch.arange(len(tasks)) % SOLVED_EVERY == 0
-        )
+        row_favoured = favoured[tasks] * (torch.arange(len(tasks)) % FAVOURED_EVERY == 0)
         self.row_first[:] = (counts.cumsum(0) - counts)[tasks]
-        self.row_count[:] = row_solved.where(row_solved > 0, counts[tasks])
+        self.row_count[:] = row_favoured.where(row_favoured > 0, counts[tasks])
+
+    def favourites(self, stored: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
+        """A merit for each stored episode, and for each task how many of its best are replayed more often."""
+        if self.args.elite:  # the first few grasps would be lost among thousands of failures
+            return self.arrays["reward"][: len(stored)].sum(1).cpu(), counts.minimum(3 + (self.args.elite * counts).long())
+        solved = self.arrays["success"][: len(stored)].amax(1).cpu() if self.args.rescue else torch.zeros(len(stored))
+        return solved, stored[solved > 0].bincount(minlength=len(counts))
 
     def sample(self) -> Batch:
         slot = self.slots_by_task[self.row_first + torch.randint_like(self.row_count, 2**40) % self.row_count]

@@ -211,6 +211,7 @@ def test_the_curriculum_favours_failing_tasks_and_good_lenders():
         "--reward-scaling std",
         "--n-step 1",
         "--no-rescue",
+        "--elite 0",
         "--reward-power 1",
         "--no-autotune",
         "--amp",
@@ -328,7 +329,7 @@ def test_the_reward_power_keeps_0_10_and_the_sign():
 
 @pytest.mark.parametrize(("rescue", "share"), [(True, 1 / 4 + 3 / 4 / 10), (False, 1 / 10)])
 def test_a_rare_success_gets_a_quarter_of_its_tasks_rows(rescue, share):
-    args = small(rescue=rescue, batch_size=4000, buffer_size=240)
+    args = small(rescue=rescue, elite=0, batch_size=4000, buffer_size=240)
     replay, tasks = sac.Replay(2, args, CPU), torch.arange(20) % 2
     episodes = {name: torch.zeros(20, *array.shape[1:]) for name, array in replay.arrays.items()}
     episodes["action"] += torch.arange(20)[:, None, None]  # tells the episodes apart
@@ -341,6 +342,21 @@ def test_a_rare_success_gets_a_quarter_of_its_tasks_rows(rescue, share):
     episode = batch.action[:, 0].long()
     assert torch.equal(tasks[episode], batch.task) and len(episode.unique()) == 20
     assert (episode[batch.task == 1] == 7).float().mean().item() == pytest.approx(share, abs=0.03)
+
+
+def test_the_best_episodes_by_return_get_a_quarter_of_their_tasks_rows():
+    replay = sac.Replay(3, small(elite=0.1, batch_size=12000, buffer_size=12 * 42), CPU)
+    tasks = torch.tensor([0, 1] * 20 + [2, 2])  # elites of 3 + 2 episodes, and a task with fewer than 3
+    episodes = {name: torch.zeros(42, *array.shape[1:]) for name, array in replay.arrays.items()}
+    episodes["action"] += torch.arange(42)[:, None, None]
+    episodes["reward"][:, 1] = torch.arange(42) * (1 - 2 * tasks)  # task 0 improves, and task 1 gets worse
+    replay.add(episodes | {"task": tasks})
+    replay.plan(np.ones(3), 0.5)
+    torch.manual_seed(0)
+    shares = replay.sample().action[:, 0].long().bincount() / 4000
+    expected = torch.tensor([3 / 4 / 20] * 40 + [1 / 2] * 2)
+    expected[[30, 32, 34, 36, 38, 1, 3, 5, 7, 9]] += 1 / 4 / 5
+    assert torch.allclose(shares, expected, atol=0.02)
 
 
 def test_only_a_task_that_fails_at_a_level_return_is_pushed_off_course():
@@ -381,9 +397,9 @@ def test_the_saved_policy_is_the_moving_average_of_the_actor(tmp_path):
 
 
 @pytest.mark.parametrize("preset", ["plain", "reference"])
-def test_published_conditions_have_no_rescue_no_power_and_no_average(preset):
+def test_published_conditions_have_none_of_the_fast_presets_aids(preset):
     args = sac.parse_args(["--preset", preset])
-    assert (args.rescue, args.reward_power, args.average_over) == (False, 1, 1)
+    assert (args.rescue, args.elite, args.reward_power, args.average_over) == (False, 0, 1, 1)
 
 
 def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
