@@ -14,10 +14,11 @@ from cleanmeta.template import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "baselines"
-STEPS_PER_CORE_HOUR = 6e6  # a rough figure for a server's core
+STEPS_PER_CORE_HOUR = 5e6  # the mean over these methods, roughly, on a server's core
 
 
 class Baseline(NamedTuple):
+    method: str
     script: str
     folder: str
     flags: str
@@ -31,14 +32,14 @@ class Baseline(NamedTuple):
         return self.seeds * importlib.import_module(f"cleanmeta.{self.script}").parse_args(self.flags.split()).total_timesteps
 
 
-VARIANTS = {name: f"--architecture {name}" for name in ("multihead", "soft-modules", "paco", "moore")}
-VARIANTS["pcgrad"] = "--architecture multihead --pcgrad"
+ARCHITECTURES = {"multihead": "Multi-head SAC", "soft-modules": "Soft Modules", "paco": "PaCo", "moore": "MOORE"}
 MT10 = [
-    Baseline("mtsac_mt", "plain-mt10", "--preset plain"),
-    *(Baseline("mtsac_variants_mt", f"plain-mt10/{name}", flags) for name, flags in VARIANTS.items()),
-    Baseline("mtppo_mt", "plain-mt10", "--preset plain", seeds=2),
+    Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain"),
+    *(Baseline(method, "mtsac_variants_mt", f"plain-mt10/{name}", f"--architecture {name}") for name, method in ARCHITECTURES.items()),
+    Baseline("PCGrad", "mtsac_variants_mt", "plain-mt10/pcgrad", "--architecture multihead --pcgrad"),
+    Baseline("MT-PPO", "mtppo_mt", "plain-mt10", "--preset plain", seeds=2),
 ]
-BASELINES = [*MT10, Baseline("mtsac_mt", "plain-mt50", "--preset plain --benchmark mt50", seeds=1)]
+BASELINES = [*MT10, Baseline("MT-SAC", "mtsac_mt", "plain-mt50", "--preset plain --benchmark mt50", seeds=1)]
 
 
 def cost() -> str:

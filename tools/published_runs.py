@@ -21,3 +21,7 @@ def load(script: str, *folders: str) -> list[Group]:
 
 def mean(group: Group, key: str) -> float:
     return float(np.mean([result[key] for result in group.results]))
+
+
+def percents(values: list[float]) -> str:
+    return ", ".join(f"{100 * value:.1f}" for value in values)

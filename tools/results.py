@@ -18,14 +18,10 @@ from benchmark.reporting.summaries import scores, task_table
 
 from .embedding_figure import save_embedding_figure
 from .meta_results import meta_tables, save_meta_figures
-from .published_runs import RESULTS, ROOT, load, mean
+from .published_runs import RESULTS, ROOT, load, mean, percents
 
 METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO"}
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
-
-
-def percents(values: list[float]) -> str:
-    return ", ".join(f"{100 * value:.1f}" for value in values)
 
 
 def fresh_success(run: Run) -> float:
