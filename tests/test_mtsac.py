@@ -412,5 +412,17 @@ def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
             counts[run.env_steps] = len(gc.get_objects())
 
     monkeypatch.setattr(sac.Run, "_end_round", counting)
-    train(tmp_path, "--total-timesteps", 4800, "--train-goals", 1, "--eval-every", 0, "--num-workers", 0, "--checkpoint-seconds", 0)
+    train(
+        tmp_path,
+        "--total-timesteps",
+        4800,
+        "--train-goals",
+        1,
+        "--eval-every",
+        0,
+        "--num-workers",
+        0,
+        "--checkpoint-seconds",
+        0,
+    )
     assert counts[4800] - counts[800] < 50  # under one object a round

@@ -46,7 +46,8 @@ def baseline_tables() -> dict[str, Table]:
     columns = ["By seed (%)", "Against MT-SAC (points)", "Verdict", "Parameters: policy, critic", "Steps", "Core-minutes"]
     return {
         "plain-headline": Table(
-            [*opening, "Seeds", "Steps", "Core-minutes"], [[*summary(group), len(group.runs), *cost(group)] for group in groups]
+            [*opening, "Seeds", "Steps", "Core-minutes"],
+            [[*summary(group), len(group.runs), *cost(group)] for group in groups],
         ),
         "plain-scores": Table([*opening, *columns], details),
         "plain-tasks": task_table([group for group in groups if group.tasks == groups[0].tasks]),

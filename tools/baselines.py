@@ -35,7 +35,10 @@ class Baseline(NamedTuple):
 ARCHITECTURES = {"multihead": "Multi-head SAC", "soft-modules": "Soft Modules", "paco": "PaCo", "moore": "MOORE"}
 MT10 = [
     Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain"),
-    *(Baseline(method, "mtsac_variants_mt", f"plain-mt10/{name}", f"--architecture {name}") for name, method in ARCHITECTURES.items()),
+    *(
+        Baseline(method, "mtsac_variants_mt", f"plain-mt10/{name}", f"--architecture {name}")
+        for name, method in ARCHITECTURES.items()
+    ),
     Baseline("PCGrad", "mtsac_variants_mt", "plain-mt10/pcgrad", "--architecture multihead --pcgrad"),
     Baseline("MT-PPO", "mtppo_mt", "plain-mt10", "--preset plain", seeds=2),
 ]
