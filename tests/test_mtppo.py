@@ -195,9 +195,9 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
 
 
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
-    flags = "--benchmark reach-v3 --total-timesteps 24000 --episode-length 60 --envs-per-task 20 --policy-layers 64 64 "
-    flags += "--learning-rate 1e-3 --eval-every 0 --final-eval-goals 10 --eval-episode-length 150 --device cpu --run-dir"
-    result = ppo.train(ppo.parse_args([*flags.split(), str(tmp_path)]))
-    assert result["success"] >= 0.5
-    on_stock = score_on_stock_metaworld(ppo.load_agent(tmp_path), "reach-v3")
+    """A random policy never opens the window."""
+    flags = "--benchmark window-open-v3 --total-timesteps 24000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
+    result = ppo.train(ppo.parse_args([*flags.split(), "--eval-episode-length", "150", "--run-dir", str(tmp_path)]))
+    assert result["success"] >= 0.7
+    on_stock = score_on_stock_metaworld(ppo.load_agent(tmp_path), "window-open-v3")
     assert on_stock == pytest.approx((result["success"], result["return"]), abs=0.01)

@@ -206,7 +206,7 @@ def test_a_finished_run_is_left_alone(run):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--gamma 0.5 --seed 9", "--gamma was 0.99, now 0.5, --seed was 1, now 9"),
+        ("--gamma 0.5 --seed 9", "--gamma was 0.98, now 0.5, --seed was 1, now 9"),
         ("--total-timesteps 80", "has trained for 800 steps"),
     ],
 )
@@ -256,7 +256,7 @@ def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, 
     train(run, *LONG)
     assert outcome(run) == uninterrupted
     policy = torch.load(run / "policy.pt")["actor"]
-    assert all(weights.tolist() == uninterrupted[0]["learner"][f"actor.{name}"] for name, weights in policy.items())
+    assert all(weights.tolist() == uninterrupted[0]["learner"][f"average.{name}"] for name, weights in policy.items())
 
 
 def test_a_log_that_cannot_grow_ends_the_run_with_the_cause(tmp_path):
