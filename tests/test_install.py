@@ -26,7 +26,9 @@ def test_a_script_copied_alone_trains(script, tmp_path):
             modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
             assert not {module.split(".")[0] for module in modules} & {"", "cleanmeta", "benchmark", "tools"}
     shutil.copy(script, tmp_path)
-    flags = BRIEF.split() if "    learning_starts: " in script.read_text() else BRIEF.replace("--learning-starts 0", "").split()
+    flags = (
+        BRIEF.split() if "    learning_starts: " in script.read_text() else BRIEF.replace("--learning-starts 0", "").split()
+    )
     subprocess.run([sys.executable, script.name, *flags], cwd=tmp_path, env=CLEAN_ENVIRONMENT, check=True)
     assert (tmp_path / "run/result.json").exists()
 

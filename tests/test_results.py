@@ -10,6 +10,7 @@ from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
+from tools.baselines import BASELINES
 from tools.published_runs import RESULTS
 from tools.results import stale_pages, tables
 
@@ -39,6 +40,16 @@ def test_published_runs_have_todays_defaults(run):
     if (script, run.parent.name) == (sac, "mt10"):  # evaluated more often, which changes no run
         default |= {"eval_every": 50_000, "eval_goals": 10}
     assert published | {"config": None} == default | ({"critic": "scalar"} if script is sac else {})  # what auto settles on
+
+
+def test_make_baselines_would_repeat_the_published_plain_runs():
+    runs = [(each, run) for each in BASELINES for run in (RESULTS / each.script / each.folder).glob("seed*")]
+    assert runs
+    for each, run in runs:
+        script = importlib.import_module(f"cleanmeta.{each.script}")
+        published = vars(script.parse_args(["--config", str(run / "config.json")]))
+        command = vars(script.parse_args([*each.flags.split(), "--seed", run.name.removeprefix("seed")]))
+        assert published | {"config": None} == command | ({"critic": "scalar"} if script is sac else {}), run
 
 
 @pytest.mark.parametrize("script", ["mtsac_mt", "te_ppo_mt50"])

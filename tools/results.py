@@ -16,6 +16,7 @@ from benchmark.reporting.published import PUBLISHED, Published
 from benchmark.reporting.runs import Run
 from benchmark.reporting.summaries import scores, task_table
 
+from .baseline_results import baseline_tables
 from .embedding_figure import save_embedding_figure
 from .meta_results import meta_tables, save_meta_figures
 from .published_runs import RESULTS, ROOT, load, mean, percents
@@ -97,20 +98,34 @@ def ablation_table(default: Group, variants: list[Group]) -> Table:
     return Table(["Variant", "Success by seed (%)", "Tasks that a seed left below 50%"], rows)
 
 
+def rescue_table(default: Group, control: Group) -> Table:
+    """The same seed with and without rescue: the mean, and the tasks that either left below 90%."""
+    results = default.results[0], control.results[0]
+    weak = [task for task in default.tasks if min(result["by_task"][task] for result in results) < 0.9]
+    rows: list[list[Cell]] = [[task, *(Estimate(result["by_task"][task]) for result in results)] for task in weak]
+    rows.append(["All 50", *(Estimate(result["success"]) for result in results)])
+    return Table(["Task", "With rescue (%)", "Without (%)"], rows)
+
+
 def tables() -> dict[str, Table]:
     sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
     speed, variants = (json.loads((RESULTS / name).read_bytes()) for name in ("speed.json", "speed-variants.json"))
-    return {
-        "headline": headline(sac + ppo),
-        "scores": score_table(sac, "On fresh goals (%)", fresh_success),
-        "weak-tasks": weak_tasks(sac[1], below=0.95),
-        "pace": pace_table(sac[0]),
-        "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
-        "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
-        "ablation": ablation_table(sac[0], load("mtsac_mt", "ablation")),
-        "speed": Table(speed["header"], speed["rows"]),
-        "speed-variants": Table(variants["header"], variants["rows"]),
-    } | meta_tables()
+    return (
+        {
+            "headline": headline(sac + ppo),
+            "scores": score_table(sac, "On fresh goals (%)", fresh_success),
+            "weak-tasks": weak_tasks(sac[1], below=0.95),
+            "pace": pace_table(sac[0]),
+            "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
+            "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
+            "ablation": ablation_table(sac[0], load("mtsac_mt", "ablation")),
+            "rescue": rescue_table(sac[1], load("mtsac_mt", "no-rescue")[0]),
+            "speed": Table(speed["header"], speed["rows"]),
+            "speed-variants": Table(variants["header"], variants["rows"]),
+        }
+        | baseline_tables()
+        | meta_tables()
+    )
 
 
 def stale_pages() -> dict[Path, str]:
