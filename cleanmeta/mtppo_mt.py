@@ -112,7 +112,7 @@ class Args(Settings):
     """
 
     benchmark: str = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
-    total_timesteps: Count = 2_385_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 1_500_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 6  # episodes of each task in a round
     eval_every: CountOrZero = 200_000  # steps between evaluations; 0 for none but the final one
@@ -150,15 +150,15 @@ class Args(Settings):
     # Networks
     network: Literal["layernorm", "published"] = "layernorm"  # LayerNorm and a std under 1.5, or He's layers and a clipped one
     policy_layers: tuple[Width, ...] = (256, 256)  # widths of the policy's hidden layers
-    value_layers: tuple[Width, ...] = (128, 128)  # widths of the value network's hidden layers
+    value_layers: tuple[Width, ...] = (256, 256)  # widths of the value network's hidden layers
     squash: bool = False  # bound actions by tanh, and not by clipping
     baseline: Literal["popart", "network", "linear"] = "popart"  # a network normalised per task, a plain one, or a regression
 
     # Updates
-    learning_rate: Positive = 5e-4  # Adam's learning rate
+    learning_rate: Positive = 2e-4  # Adam's learning rate
     anneal_lr: bool = False  # lower it linearly, to a tenth
     anneal_steps: Count | None = None  # the steps that this takes; by default the budget that the run starts with
-    gamma: Discount = 0.99  # the discount per environment step
+    gamma: Discount = 0.97  # the discount per environment step
     gae_lambda: Fraction = 0.8  # GAE's lambda, per action
     num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every task
     update_epochs: Many = 8  # passes over a rollout
@@ -171,6 +171,7 @@ class Args(Settings):
     vf_coef: NonNegative = 0.5  # the weight of the value loss
     max_grad_norm: NonNegative = 1.0  # the longest gradient of each network; 0 for no limit
     target_kl: Positive | None = None  # stop a rollout's passes once the policy has moved this far
+    average_over: Count = 8  # the policy that is saved and scored is a moving average over about this many rounds
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the value network learns
 
     network_settings = dict(
@@ -187,7 +188,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             dict(total_timesteps=budget, episode_length=500, envs_per_task=50 if num_tasks == 25 else 20)
             | dict(eval_every=20_000 * num_tasks, eval_goals=5, features="raw", action_repeat=1, network="published")
             | dict(policy_layers=(400, 400, 400), value_layers=(400, 400, 400), learning_rate=3e-4, gae_lambda=0.97)
-            | dict(num_minibatches=32, update_epochs=16, ent_coef=0.005, entropy_in="loss")
+            | dict(num_minibatches=32, update_epochs=16, ent_coef=0.005, entropy_in="loss", gamma=0.99, average_over=1)
             | (larger if many else dict(baseline="linear", norm_adv=False))
         )
     settings: dict[str, Any] = dict(envs_per_task=math.ceil(60 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
@@ -197,6 +198,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
         settings |= dict(total_timesteps=20_000_000 if many else 6_000_000, eval_every=2_000_000 if many else 500_000)
         settings |= dict(episode_length=500, envs_per_task=2 if many else math.ceil(40 / num_tasks), features="raw")
         settings |= dict(whiten=True, action_repeat=1, gae_lambda=0.93, update_epochs=4, num_minibatches=20)
+        settings |= dict(value_layers=(128, 128), learning_rate=5e-4, gamma=0.99, average_over=1)
     return settings
 
 
@@ -504,6 +506,7 @@ class Learner(nn.Module):
         self.args, self.rollout, self.policy = args, rollout, Policy(num_tasks, args)
         sizes = self.policy.inputs.first_code, num_tasks, args
         self.baseline = LinearBaseline(*sizes) if args.baseline == "linear" else ValueNetwork(*sizes)
+        self.average = copy.deepcopy(self.policy).requires_grad_(False) if args.average_over > 1 else None
         self.to(device)
         graphed = args.compile and device.type == "cuda"
         groups = [
@@ -605,6 +608,14 @@ class Learner(nn.Module):
         figures |= {f"losses/{tag}": value for tag, value in zip(tags, self.latest, strict=True)}
         return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
 
+    @torch.no_grad()
+    def move_average(self) -> None:
+        """Each round shakes the policy a little, and an average cancels that."""
+        if self.average:
+            self.average.inputs.load_state_dict(self.policy.inputs.state_dict())  # the whitening
+            for averaged, weight in zip(self.average.parameters(), self.policy.parameters(), strict=True):
+                averaged.lerp_(weight, 1 / self.args.average_over)
+
     def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
         return {"moments": self.optimizer.state_dict()["state"]}
 
@@ -653,8 +664,11 @@ def train(args: Args) -> dict[str, Any]:
         learner = Learner(run.num_tasks, args, rollout, run.device)
         task_ids = np.arange(run.num_envs) // args.envs_per_task
         run.keep(learner=learner)  # for resuming
+        policy = learner.average or learner.policy
 
-        for envs in run.rounds(policy=learner.policy, baseline=learner.baseline):  # evaluates and saves when due
+        for envs in run.rounds(policy=policy, baseline=learner.baseline):  # evaluates and saves when due
+            if not run.env_steps:  # --init-from may have replaced it
+                learner.policy.load_state_dict(policy.state_dict())
             run.log({"charts/learning_rate": learner.schedule(run.env_steps, run.thawed(args.frozen_rounds))})
             obs = envs.reset(task_ids)
             while envs.steps_left:
@@ -666,6 +680,7 @@ def train(args: Args) -> dict[str, Any]:
                     rollout.add(step, action, reward)
                 rollout.observe(rollout.length, obs, args.episode_length - envs.steps_left)
                 run.log(learner.learn(run.poll))
+            learner.move_average()
             run.log({f"steps/{name}": envs.env_steps // run.num_tasks for name in run.task_names})
     return run.result
 

@@ -118,7 +118,7 @@ class Args(Settings):
     benchmark: str = "mt50"  # mt1, mt10, mt25, mt50, or the name of one task
     total_timesteps: Count = 6_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
-    envs_per_task: Many = 4  # episodes of each task in a round
+    envs_per_task: Many = 2  # a round has this many episodes for each task, on average
     eval_every: CountOrZero = 750_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 2  # goals per task in those evaluations
     # --- begin common block: flags ---
@@ -148,37 +148,41 @@ class Args(Settings):
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
     features: Literal["relative", "raw"] = "relative"  # scaled relative positions and movements, or the observation
     action_repeat: Horizon = 3  # steps for which each action is held
-    borrow: Fraction = 0.0  # chance that an episode of an unsolved task tries another's latent, which it adopts if better
+    focus: NonNegative = 6.0  # a task's share of episodes is 1 + focus * its failure rate; 0 for equal shares
+    reach_bonus: NonNegative = 0.3  # added to a step's reward with the hand at the object, and less farther from it
+    borrow: Fraction = 0.15  # chance that an episode of an unsolved task tries another's latent, which it adopts if better
 
     # Networks
     network: Literal["layernorm", "garage"] = "layernorm"  # LayerNorm and ReLU, or garage's Xavier layers and tanh
     latent_size: Width = 16  # numbers in a latent
-    first_latent_spread: NonNegative = 1.0  # the std of the first embeddings; at 1 they are random codes, far apart
+    first_latent_spread: NonNegative = 0.1  # the std of the first embeddings; at 1 they are random codes, far apart
     freeze_embeddings: bool = False  # as a control, keep the embeddings at such random codes
-    max_latent_std: Positive = 0.2  # the encoder's standard deviation starts at half of this, and stays below it
+    max_latent_std: Positive = 0.1  # the encoder's standard deviation starts at half of this, and stays below it
     max_action_std: Annotated[float, (1.01, 2**53)] = 1.5  # the policy's std starts at 1, and stays below this
     window: Horizon = 4  # observations that the inference network sees, one per action
     encoder_layers: tuple[Width, ...] = ()  # widths of the encoder's hidden layers; with none, it is a table
     policy_layers: tuple[Width, ...] = (256, 256)  # widths of the policy's hidden layers
     inference_layers: tuple[Width, ...] = (64,)  # widths of the inference network's hidden layers
-    value_layers: tuple[Width, ...] = (128, 128)  # widths of the value network's hidden layers
+    value_layers: tuple[Width, ...] = (256, 256)  # widths of the value network's hidden layers
     baseline: Literal["network", "linear"] = "network"  # a value network normalised per task, or a ridge regression
 
     # Updates
-    ent_coef: NonNegative = 0.01  # the weight of the policy's entropy in each step's reward
+    ent_coef: NonNegative = 0.03  # the weight of the policy's entropy in each step's reward
     inference_coef: NonNegative = 1e-4  # the weight in each step's reward of the latent's inferred log-likelihood
     encoder_ent_coef: NonNegative = 2e-4  # the weight of the encoder's entropy in the loss
-    gamma: Discount = 0.99  # the discount per environment step
+    gamma: Discount = 0.97  # the discount per environment step
     gae_lambda: Fraction = 0.8  # GAE's lambda, per action
     norm_adv: Literal["task", "step"] = "task"  # standardise advantages within each task, or at each step of the episode
     clip_coef: Positive = 0.2  # how far the probability ratio may move before its gradient is cut
     update_epochs: Many = 8  # passes over a round's episodes
-    num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every task
-    learning_rate: Positive = 5e-4  # Adam's learning rate
-    encoder_speed: Positive = 1.0  # the encoder's learning rate, as a multiple of that
+    num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every group of episodes
+    learning_rate: Positive = 2e-4  # Adam's learning rate
+    encoder_speed: Positive = 8.0  # the encoder's learning rate, as a multiple of that
     max_grad_norm: NonNegative = 1.0  # the longest gradient of the policy with its encoder; 0 for no limit
+    average_over: Count = 8  # the policy that is saved and scored is a moving average over about this many rounds
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy and its encoder do not learn
 
+    unrecorded = dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0, average_over=1)
     network_settings = dict(policy="features network latent_size max_latent_std max_action_std encoder_layers policy_layers")
     network_settings["policy"] += " action_repeat"
     network_settings |= dict(inference="window inference_layers", baseline="baseline value_layers")
@@ -193,11 +197,12 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             | dict(max_action_std=1e3, window=6, encoder_layers=(20, 20), policy_layers=(32, 16), inference_layers=(20, 10))
             | dict(baseline="linear", ent_coef=0.02, inference_coef=0.05, gae_lambda=0.98, norm_adv="step", update_epochs=10)
             | dict(num_minibatches=math.ceil(2 * num_tasks / 32), learning_rate=1e-3, max_grad_norm=0.0)
+            | dict(max_latent_std=0.2, value_layers=(128, 128), gamma=0.99, **Args.unrecorded)  # none of our aids
         )
     if num_tasks > 10:
         return {}
     sizes = dict(envs_per_task=math.ceil(60 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
-    return dict(total_timesteps=2_400_000, eval_every=200_000) | sizes
+    return dict(total_timesteps=1_500_000, eval_every=200_000, focus=0.0, reach_bonus=0.0, ent_coef=0.01) | sizes
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
@@ -231,6 +236,11 @@ def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
         (100 * (item - previous[:, ITEM])).clip(-5, 5),
     ]
     return np.concatenate(features, axis=1).clip(-10, 10)
+
+
+def nearness(obs: np.ndarray) -> np.ndarray:
+    """1 with the hand at the object, and 0.5 at 15 cm. Several of Meta-World's faint rewards rise as the hand flees."""
+    return 0.15 / (0.15 + np.linalg.norm(obs[:, ITEM] - obs[:, HAND], axis=1))
 
 
 def count_features(kind: str) -> int:
@@ -346,12 +356,22 @@ class Inference(nn.Module):
         return Gaussian(mean.tanh(), log_std)
 
 
-# Baselines. Both map `obs` (tasks, rows, features) and `latent` (tasks, rows, latent) to values (tasks, rows).
+# Baselines. Both map `obs` (groups, rows, features) and `latent` (groups, rows, latent) to values (groups, rows).
+# There are as many groups as tasks. `task` (groups,) says whose each is; by default, group i is task i's.
+
+Tasks = Tensor | slice
+IN_ORDER = slice(None)
 
 
-def baseline_inputs(obs: Tensor, latent: Tensor) -> Tensor:
-    one_hots = torch.eye(len(obs), device=obs.device)[:, None].expand(-1, obs.shape[1], -1)
+def baseline_inputs(obs: Tensor, latent: Tensor, task: Tasks = IN_ORDER) -> Tensor:
+    one_hots = torch.eye(len(obs), device=obs.device)[task, None].expand(-1, obs.shape[1], -1)
     return torch.cat([obs, one_hots, latent], 2)
+
+
+def task_averaging(values: Tensor, task: Tasks) -> Tensor:
+    """The matrix (tasks, groups) that takes the mean over each task's groups of `values`."""
+    owns = torch.eye(len(values), device=values.device)[task].T
+    return owns / owns.sum(1, keepdim=True).clamp(min=1)
 
 
 class ValueNetwork(nn.Module):
@@ -372,14 +392,17 @@ class ValueNetwork(nn.Module):
         if args.value_layers:
             by_task(cast(Any, self.trunk)[0], weight=(1, count_features(args.features)))
 
-    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
-        hidden = self.trunk(baseline_inputs(obs, latent))
-        return ((hidden @ self.weight.mT)[..., 0].float() + self.bias) * self.std + self.mean
+    def forward(self, obs: Tensor, latent: Tensor, task: Tasks = IN_ORDER) -> Tensor:
+        hidden = self.trunk(baseline_inputs(obs, latent, task))
+        return ((hidden @ self.weight[task].mT)[..., 0].float() + self.bias[task]) * self.std[task] + self.mean[task]
 
-    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
+    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor, task: Tasks = IN_ORDER) -> None:
         """Moves the units towards those of the new returns, and the heads so that no prediction changes."""
-        mean = self.mean.lerp(returns.mean(1, keepdim=True), 0.2)
-        std = self.std.square().lerp((returns - mean).square().mean(1, keepdim=True), 0.2).sqrt().clamp(min=1e-3)
+        averaging = task_averaging(returns, task)
+        rate = 0.2 * averaging.any(1, keepdim=True)  # a task that was not played keeps its units
+        mean = self.mean.lerp(averaging @ returns.mean(1, keepdim=True), rate)
+        variance = averaging @ (returns - mean[task]).square().mean(1, keepdim=True)
+        std = self.std.square().lerp(variance, rate).sqrt().clamp(min=1e-3)
         self.weight.mul_((self.std / std)[..., None])
         self.bias[:] = (self.bias * self.std + self.mean - mean) / std
         self.mean[:], self.std[:] = mean, std
@@ -395,16 +418,16 @@ class LinearBaseline(nn.Module):
         inputs = count_features(args.features) + num_tasks + args.latent_size
         self.register_buffer("weights", torch.zeros(2 * inputs + 1, dtype=torch.float64))
 
-    def terms(self, obs: Tensor, latent: Tensor) -> Tensor:
-        inputs = baseline_inputs(obs, latent).clamp(-10, 10).double()  # one-hots equal their squares: float32 cannot solve
+    def terms(self, obs: Tensor, latent: Tensor, task: Tasks = IN_ORDER) -> Tensor:
+        inputs = baseline_inputs(obs, latent, task).clamp(-10, 10).double()  # one-hots equal their squares: float32 fails
         return torch.cat([inputs, inputs.square(), torch.ones_like(inputs[..., :1])], 2)
 
-    def forward(self, obs: Tensor, latent: Tensor) -> Tensor:
-        return (self.terms(obs, latent) @ self.weights).float()
+    def forward(self, obs: Tensor, latent: Tensor, task: Tasks = IN_ORDER) -> Tensor:
+        return (self.terms(obs, latent, task) @ self.weights).float()
 
-    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor) -> None:
+    def prepare(self, obs: Tensor, latent: Tensor, returns: Tensor, task: Tasks = IN_ORDER) -> None:
         """Fits the new returns."""
-        terms = self.terms(obs, latent).flatten(0, 1)
+        terms = self.terms(obs, latent, task).flatten(0, 1)
         gram = terms.T @ terms + 1e-5 * torch.eye(terms.shape[1], device=obs.device)
         self.weights[:] = torch.linalg.solve_ex(gram, terms.T @ returns.flatten().double())[0]
 
@@ -413,7 +436,7 @@ class LinearBaseline(nn.Module):
 
 
 class Batch(NamedTuple):
-    """Equal rows of every task: each field begins with (tasks, rows)."""
+    """Equal rows of every group of episodes: each field begins with (groups, rows)."""
 
     obs: Tensor  # features
     window: Tensor  # window, features: from `obs` on
@@ -425,23 +448,32 @@ class Batch(NamedTuple):
     value_target: Tensor
     discount: Tensor  # since the episode's start
     borrowed: Tensor | None = None  # whether the latent was another task's
+    task: Tensor | None = None  # the same along a group's rows; without it, group i is task i's
+
+    @property
+    def group_tasks(self) -> Tasks:
+        return IN_ORDER if self.task is None else self.task[:, 0]
 
 
 class Rollout:
-    """One round on the training device. Its tensors begin with (tasks, episodes), and change only in place."""
+    """One round on the training device. Its tensors begin with (groups, episodes), and change only in place.
+
+    A group's episodes are of one task. There are as many groups as tasks, and without --focus each task has one.
+    """
 
     def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
         episodes, length = (num_tasks, args.envs_per_task), math.ceil(args.episode_length / args.action_repeat)
         self.length, self.rows, features = length, args.envs_per_task * length, count_features(args.features)
-        nbytes = 4 * num_tasks * self.rows * ((2 + args.window) * features + 2 * args.latent_size + 9)
+        nbytes = 4 * num_tasks * self.rows * ((2 + args.window) * features + 2 * args.latent_size + 10)
         check_memory(nbytes, device, "the rollout", "--envs-per-task")
         self.kind, zeros = args.features, functools.partial(torch.zeros, device=device)
         self.obs = zeros(*episodes, length + 1, features)  # with the true last observation, to bootstrap from
         self.latent_noise, self.latent = zeros(2, *episodes, args.latent_size)
         self.action = zeros(*episodes, length, ACTION_DIM)
         self.reward = zeros(*episodes, length)  # the raw mean over the steps for which the action was held
-        self.log_prob, self.advantage, self.value_target = zeros(3, *episodes, length)
-        self.task = torch.arange(num_tasks, device=device)[:, None]
+        self.nearness, self.log_prob, self.advantage, self.value_target = zeros(4, *episodes, length)
+        self.groups = torch.arange(num_tasks, device=device)[:, None]
+        self.task = self.groups.clone()
         self.lender = self.task.repeat(1, args.envs_per_task)  # the task whose embedding gave the latent
         # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
         steps = torch.arange(length, device=device)
@@ -454,26 +486,28 @@ class Rollout:
     def add(self, step: int, action: Tensor, next_obs: np.ndarray, reward: np.ndarray) -> None:
         self.action[:, :, step] = action
         self.reward[:, :, step] = torch.from_numpy(reward).view(action.shape[:2])
+        self.nearness[:, :, step] = torch.from_numpy(nearness(next_obs)).view(action.shape[:2])
         self.observe(step + 1, next_obs)
 
     def batch(self, rows: Tensor) -> Batch:
-        """`rows` is (tasks, rows), and numbers each task's actions, episode by episode."""
-        task, episode, step = self.task, rows // self.length, rows % self.length
+        """`rows` is (groups, rows), and numbers each group's actions, episode by episode."""
+        group, episode, step = self.groups, rows // self.length, rows % self.length
         return Batch(
-            self.obs[task, episode, step],
-            self.obs[task[..., None], episode[..., None], self.windows[step]],
-            self.latent_noise[task, episode],
-            self.latent[task, episode],
-            self.action[task, episode, step],
-            self.log_prob[task, episode, step],
-            self.advantage[task, episode, step],
-            self.value_target[task, episode, step],
+            self.obs[group, episode, step],
+            self.obs[group[..., None], episode[..., None], self.windows[step]],
+            self.latent_noise[group, episode],
+            self.latent[group, episode],
+            self.action[group, episode, step],
+            self.log_prob[group, episode, step],
+            self.advantage[group, episode, step],
+            self.value_target[group, episode, step],
             self.discounts[step],
-            self.lender[task, episode] != task,
+            self.lender[group, episode] != self.task,
+            self.task.expand_as(rows),
         )
 
 
-# Losses. Each gives one value per sample, (tasks, rows), with reduction="none", and else their mean.
+# Losses. Each gives one value per sample, (groups, rows), with reduction="none", and else their mean.
 
 
 def reduced(values: Tensor, reduction: str) -> Tensor:
@@ -492,19 +526,18 @@ def advantages(rewards: Tensor, values: Tensor, discount: float, gae_lambda: flo
 def policy_loss(
     policy: Policy, batch: Batch, clip_coef: float, encoder_ent_coef: float, reduction: str = "mean"
 ) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss less the encoder's entropy bonus, and the log probability ratios (tasks, rows).
+    """PPO's clipped loss less the encoder's entropy bonus, and the log probability ratios (groups, rows).
 
     The latent is made again from its noise. That is the played latent until the encoder moves, and it carries the gradient.
     """
-    mean, log_std = embeddings = policy.embeddings()
-    latent = Gaussian(mean[:, None], log_std[:, None]).at(batch.latent_noise)
+    embeddings = Gaussian(*(part[batch.group_tasks, None] for part in policy.embeddings()))
+    latent = embeddings.at(batch.latent_noise)
     if batch.borrowed is not None:  # one task's rewards must not move another's embedding
         latent = torch.where(batch.borrowed[..., None], batch.latent, latent)
     log_ratio = policy.actions(batch.obs, latent).log_prob(batch.action) - batch.log_prob
     ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
     surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
-    entropy = embeddings.entropy()[:, None]
-    return reduced(-surrogate - encoder_ent_coef * entropy, reduction), log_ratio.detach()
+    return reduced(-surrogate - encoder_ent_coef * embeddings.entropy(), reduction), log_ratio.detach()
 
 
 def inference_loss(inference: Inference, batch: Batch, reduction: str = "mean") -> Tensor:
@@ -514,7 +547,8 @@ def inference_loss(inference: Inference, batch: Batch, reduction: str = "mean") 
 
 def value_loss(baseline: ValueNetwork, batch: Batch, reduction: str = "mean") -> Tensor:
     """The squared error, in each task's own units."""
-    return reduced(((baseline(batch.obs, batch.latent) - batch.value_target) / baseline.std).square(), reduction)
+    task = batch.group_tasks
+    return reduced(((baseline(batch.obs, batch.latent, task) - batch.value_target) / baseline.std[task]).square(), reduction)
 
 
 class Learner(nn.Module):
@@ -525,6 +559,7 @@ class Learner(nn.Module):
         self.args, self.rollout = args, rollout
         self.policy, self.inference = Policy(num_tasks, args), Inference(args)
         self.baseline = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
+        self.average = copy.deepcopy(self.policy).requires_grad_(False) if args.average_over > 1 else None
         self.to(device)
         graphed = args.compile and device.type == "cuda"
         self.policy_weights = [*self.policy.parameters()]
@@ -554,7 +589,7 @@ class Learner(nn.Module):
 
     @torch.no_grad()
     def explore(self, step: int) -> Tensor:
-        """Actions (tasks, episodes, 4), before clipping."""
+        """Actions (groups, episodes, 4), before clipping."""
         actions = self.policy.actions(self.rollout.obs[:, :, step], self.rollout.latent)
         return actions.at(torch.randn_like(actions.mean))
 
@@ -566,23 +601,29 @@ class Learner(nn.Module):
     @torch.no_grad()
     def assess(self) -> dict[str, Tensor]:
         """Fills the rollout's log-probabilities, advantages and value targets. Returns figures to log."""
-        args, rollout, (tasks, episodes, length) = self.args, self.rollout, self.rollout.reward.shape
-        latent = rollout.latent[:, :, None].expand(-1, -1, length + 1, -1)
+        args, rollout, (groups, episodes, length) = self.args, self.rollout, self.rollout.reward.shape
+        latent, task = rollout.latent[:, :, None].expand(-1, -1, length + 1, -1), rollout.task[:, 0]
         actions = self.old_actions()
         guess = self.inference(rollout.obs[:, :, rollout.windows])
         rollout.log_prob[:], log_likelihood = actions.log_prob(rollout.action), guess.log_prob(latent[:, :, :-1])
-        rewards = rollout.reward - args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
+        rewards = rollout.reward + args.reach_bonus * rollout.nearness
+        rewards += -args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
 
-        values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2)).view(tasks, episodes, length + 1)
+        values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2), task).view(groups, episodes, length + 1)
         estimate = functools.partial(advantages, rewards, values, args.gamma**args.action_repeat)
         advantage, over = estimate(args.gae_lambda), (1, 2) if args.norm_adv == "task" else (0, 1)
         variance, mean = torch.var_mean(advantage, over, correction=0, keepdim=True)
+        if args.focus and args.norm_adv == "task":  # pool the groups of each task
+            pooling, group_mean = task_averaging(mean, task)[task], mean
+            mean = torch.tensordot(pooling, group_mean, 1)
+            variance = torch.tensordot(pooling, variance + (group_mean - mean).square(), 1)
         rollout.advantage[:] = (advantage - mean) / (variance + 1e-8).sqrt()
         rollout.value_target[:] = values[..., :-1] + (advantage if args.baseline == "network" else estimate(1.0))
-        self.baseline.prepare(*(x.flatten(1, 2) for x in (rollout.obs[:, :, :-1], latent[:, :, :-1], rollout.value_target)))
+        obs, latent, targets = (x.flatten(1, 2) for x in (rollout.obs[:, :, :-1], latent[:, :, :-1], rollout.value_target))
+        self.baseline.prepare(obs, latent, targets, task)
 
         embeddings = self.policy.embeddings()
-        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(tasks, episodes, -1)
+        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(groups, episodes, -1)
         return {
             "inference/accuracy": (nearest == rollout.lender[..., None]).float().mean(),  # on windows that are new to it
             "inference/log_likelihood": log_likelihood.mean(),
@@ -594,8 +635,8 @@ class Learner(nn.Module):
         args, baseline = self.args, self.baseline
         policy, log_ratio = policy_loss(self.policy, batch, args.clip_coef, args.encoder_ent_coef, "none")
         value = value_loss(baseline, batch, "none") if isinstance(baseline, ValueNetwork) else torch.zeros_like(policy)
-        losses = torch.stack([policy, inference_loss(self.inference, batch, "none"), value])  # (3, tasks, rows)
-        return losses.mean((1, 2)), log_ratio  # to weight tasks, multiply by weights[:, None] first
+        losses = torch.stack([policy, inference_loss(self.inference, batch, "none"), value])  # (3, groups, rows)
+        return losses.mean((1, 2)), log_ratio  # to weight tasks, multiply by weights[batch.task] first
 
     def _update(self) -> None:
         losses, log_ratio = self.losses(self.rollout.batch(self.rows))
@@ -620,6 +661,13 @@ class Learner(nn.Module):
         figures |= {f"losses/{tag}": value for tag, value in zip(tags, self.latest, strict=True)}
         return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
 
+    @torch.no_grad()
+    def move_average(self) -> None:
+        """Each round shakes the policy a little, and an average cancels that."""
+        if self.average:
+            for averaged, weight in zip(self.average.parameters(), self.policy_weights, strict=True):
+                averaged.lerp_(weight, 1 / self.args.average_over)
+
     def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
         return {"moments": self.optimizer.state_dict()["state"]}
 
@@ -627,11 +675,11 @@ class Learner(nn.Module):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
 
 
-# Borrowing
+# Help for the tasks that still fail
 
 
 class Borrowing:
-    """Lets a task that still fails try the others' latents, and move its embedding to one that earns it more.
+    """Gives a failing task more episodes. It tries the others' latents, and moves its embedding to one that earns it more.
 
     Gradients move an embedding only to the nearest optimum, where the hand may hover at the object for ever.
     """
@@ -640,22 +688,33 @@ class Borrowing:
         self.args, self.rng = args, rng
         self.success = np.zeros(num_tasks)  # a moving average over the episodes at the task's own latent
         self.returns, self.tries = np.zeros((2, num_tasks, num_tasks))  # [task, lender]: moving averages, and their episodes
+        self.owners, self.steps = np.arange(num_tasks), np.zeros(num_tasks, int)
+
+    def choose_tasks(self) -> np.ndarray:
+        """The task of each of the next round's groups, in proportion to the shares."""
+        if self.args.focus:
+            bounds = np.cumsum(1 + self.args.focus * (1 - self.success))
+            places = (np.arange(len(bounds)) + self.rng.random()) / len(bounds)
+            self.owners = np.searchsorted(bounds[:-1] / bounds[-1], places, side="right")
+        return self.owners
 
     def choose_lenders(self) -> np.ndarray:
-        """(tasks, episodes). A lender is the best so far, if it beats the task's own latent, and else a new try."""
-        tasks = np.arange(len(self.success))
-        lenders = tasks[:, None].repeat(self.args.envs_per_task, 1)
-        chance = self.args.borrow * (1 - self.success[:, None]) ** 2 * (len(tasks) > 1)
-        for task, episode in np.argwhere(self.rng.random(lenders.shape) < chance):
+        """(groups, episodes). A lender is the best so far, if it beats the task's own latent, and else a new try."""
+        tasks, lenders = np.arange(len(self.success)), self.owners[:, None].repeat(self.args.envs_per_task, 1)
+        if not self.args.borrow:
+            return lenders
+        chance = self.args.borrow * (1 - self.success[lenders]) ** 2 * (len(tasks) > 1)
+        for group, episode in np.argwhere(self.rng.random(lenders.shape) < chance):
+            task = self.owners[group]
             odds, best = (self.success + 0.02) / (1 + self.tries[task]) ** 2 * (tasks != task), self.returns[task].argmax()
             is_promising = self.returns[task, best] > 1.2 * self.returns[task, task] and self.rng.random() < 0.7
-            lenders[task, episode] = best if is_promising else self.rng.choice(tasks, p=odds / odds.sum())
+            lenders[group, episode] = best if is_promising else self.rng.choice(tasks, p=odds / odds.sum())
         return lenders
 
     def record(self, lenders: np.ndarray, solved: np.ndarray, returns: np.ndarray) -> None:
-        for (task, _), lender, success, episode_return in zip(
-            np.ndindex(lenders.shape), lenders.flat, solved, returns, strict=True
-        ):
+        tasks = self.owners.repeat(lenders.shape[1])
+        for task, lender, success, episode_return in zip(tasks, lenders.flat, solved, returns, strict=True):
+            self.steps[task] += self.args.episode_length
             self.tries[task, lender] += 1
             weight = max(1 / self.tries[task, lender], 0.15 if lender == task else 0.3)
             self.returns[task, lender] += weight * (episode_return - self.returns[task, lender])
@@ -673,7 +732,7 @@ class Borrowing:
 
     def arrays(self) -> dict[str, Tensor]:
         """Views of the state, to save from and to load into."""
-        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries")}
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries", "steps")}
 
 
 # Training
@@ -705,48 +764,57 @@ def score_with_embeddings(run: "Run", agent: "Agent", num_goals: int) -> dict[st
     return score_tasks(run, agent, num_goals) | {"inference_accuracy": accuracy, "embeddings": embeddings}
 
 
-def check_settings(args: Args) -> None:
-    length = math.ceil(args.episode_length / args.action_repeat)
-    changed = departures(args, args.preset).keys()
-    for name in changed & {"borrow", "first_latent_spread", "encoder_speed"} if args.freeze_embeddings else ():
-        raise Refusal(f"{flag(name)} is about learning the embeddings; leave out either it or --freeze-embeddings")
+def resolve_embeddings(args: Args) -> Args:
+    """Turns off the preset's settings that another overrules, so that the run records what it does. Refuses given ones."""
+    changed = {name for name, value in departures(args, args.preset).items() if value != Args.unrecorded.get(name)}
+    if args.freeze_embeddings:
+        for name in sorted(changed & {"borrow", "first_latent_spread", "encoder_speed"}):
+            raise Refusal(f"{flag(name)} is about learning the embeddings; leave out either it or --freeze-embeddings")
+        return replace(args, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)
     if args.network == "garage" and "first_latent_spread" in changed:
         raise Refusal("--network garage has its own first weights; leave --first-latent-spread out")
+    return replace(args, first_latent_spread=1.0) if args.network == "garage" else args
+
+
+def check_settings(args: Args) -> None:
+    length = math.ceil(args.episode_length / args.action_repeat)
     if args.window > length + 1:
         raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
     if args.num_minibatches > (rows := args.envs_per_task * length):
-        raise Refusal(f"each minibatch needs a row of every task: lower --num-minibatches to {rows} or less")
+        raise Refusal(f"each minibatch needs a row of every task's episodes: lower --num-minibatches to {rows} or less")
 
 
 def train(args: Args) -> dict[str, Any]:
     """Trains or resumes one run, and returns the content of its result.json."""
-    args = settle(args)
+    args = resolve_embeddings(settle(args))
     check_settings(args)
     with Run(args, score_with_embeddings) as run:
         rollout = Rollout(run.num_tasks, args, run.device)
         learner = Learner(run.num_tasks, args, rollout, run.device)
-        task_ids = np.arange(run.num_envs) // args.envs_per_task
         borrowing = Borrowing(run.num_tasks, args, run.rng)
-        run.keep(learner=learner, **({"borrowing": borrowing.arrays()} if args.borrow else {}))  # for resuming
-        networks: dict[str, nn.Module] = {"policy": learner.policy, "inference": learner.inference}
+        run.keep(learner=learner, **({"borrowing": borrowing.arrays()} if args.borrow or args.focus else {}))  # for resuming
+        networks: dict[str, nn.Module] = {"policy": learner.average or learner.policy, "inference": learner.inference}
         if args.baseline == "network" and args.value_layers:  # a linear one is fitted anew within a round
             networks["baseline"] = learner.baseline
 
         for envs in run.rounds(**networks):  # evaluates and saves when due
+            if not run.env_steps:  # --init-from may have replaced the policy
+                learner.policy.load_state_dict(networks["policy"].state_dict())
             learner.thaw(run.thawed(args.frozen_rounds))
-            if args.borrow:
-                rollout.lender[:] = torch.from_numpy(lenders := borrowing.choose_lenders())
+            rollout.task[:, 0] = torch.from_numpy(tasks := borrowing.choose_tasks())
+            rollout.lender[:] = torch.from_numpy(lenders := borrowing.choose_lenders())
             learner.draw_latents()
-            rollout.observe(0, envs.reset(task_ids))
+            rollout.observe(0, envs.reset(tasks.repeat(args.envs_per_task)))
             for step in range(rollout.length):
                 action = learner.explore(step)
                 envs.step_async(action.clamp(-1, 1).flatten(0, 1))
                 rollout.add(step, action, *envs.step_wait())
             run.log(learner.learn(run.poll))
-            if args.borrow:
-                borrowing.record(lenders, envs.solved, envs.returns)
-                borrowing.adopt(learner.policy)
-            run.log({f"steps/{name}": envs.env_steps // run.num_tasks for name in run.task_names})
+            borrowing.record(lenders, envs.solved, envs.returns)
+            borrowing.adopt(learner.policy)
+            learner.move_average()
+            steps = borrowing.steps if args.focus else np.full(run.num_tasks, envs.env_steps // run.num_tasks)
+            run.log({f"steps/{name}": count for name, count in zip(run.task_names, steps, strict=True)})
     return run.result
 
 

@@ -33,6 +33,8 @@ def test_frozen_embeddings_stay_at_far_apart_codes_while_the_actor_learns(tmp_pa
     last = train_with(ppo, tmp_path)
     assert first["embeddings"] == last["embeddings"] and np.linalg.norm(np.diff(means(last), axis=0)) > 2
     assert learned(tmp_path)["learner"]["policy.actor.net.0.weight"] != actor
+    config = json.loads((tmp_path / "config.json").read_bytes())
+    assert (config["borrow"], config["first_latent_spread"], config["encoder_speed"]) == (0, 1, 1)
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner.assess()
         learner._update()
-    assert {weight.grad.device for weight in learner.parameters()} == {device}
+    assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
 
 
 @needs_cuda

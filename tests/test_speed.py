@@ -12,7 +12,7 @@ from conftest import ROOT, SCRIPT, TINY
 
 from benchmark import speed
 from benchmark.evaluating.loading import import_script
-from benchmark.timing import sections, training, updates
+from benchmark.timing import demonstrating, sections, training, updates
 
 WITHOUT_POSIX = """
 import os, signal, sys
@@ -83,6 +83,13 @@ def test_the_wrapped_copy_has_a_wrapper_that_does_nothing(tmp_path):
 def test_the_measured_update_is_the_scripts_own():
     flags = [*TINY, "--policy-frequency", "1"]
     assert updates.update_flops([*flags, "--batch-size", "32"]) == 2 * updates.update_flops(flags) > 0
+
+
+def test_recording_is_measured_beside_a_replay_of_its_episodes():
+    pytest.importorskip("minari")
+    run = ROOT / "tests/released/format1/mtsac_mt"
+    recording = demonstrating.watch_recording(run, episodes=2, length=5)
+    assert recording.peak_bytes > 1e6 and min(recording.steps_per_second, recording.simulator_steps_per_second) > 0
 
 
 def test_memory_is_the_unique_set_where_there_is_no_proportional_one():

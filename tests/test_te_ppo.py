@@ -15,9 +15,11 @@ from conftest import (
     needs_cuda,
     read_evals,
     score_on_stock_metaworld,
+    train_with,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
 
+from cleanmeta import mtppo_mt
 from cleanmeta import te_ppo_mt50 as ppo
 
 CPU = torch.device("cpu")
@@ -64,12 +66,16 @@ def test_advantages_match_numbers_worked_by_hand():
     assert ppo.advantages(rewards, values, discount=0.5, gae_lambda=0.5).tolist() == [[1, 0, 8], [1, 4, 16]]
 
 
-def test_the_reward_is_augmented_by_entropy_and_the_played_latents_likelihood():
-    learner = filled_learner(small(gamma=0.0, ent_coef=0.5, inference_coef=0.25))
+def test_the_reward_is_augmented_by_nearness_entropy_and_the_played_latents_likelihood():
+    learner = filled_learner(small(gamma=0.0, ent_coef=0.5, inference_coef=0.25, reach_bonus=2.0))
+    obs = np.zeros((6, 39))
+    obs[:, 4:6] = 0.27, 0.36  # the object is 45 cm from the hand, for a nearness of a quarter
+    for step in range(4):
+        learner.rollout.add(step, torch.zeros(3, 2, 4), obs, np.arange(6.0))
     batch = whole_batch(learner)
     mean, log_std = learner.inference(batch.window)
     likelihood = torch.distributions.Normal(mean, log_std.exp()).log_prob(batch.latent).sum(2)
-    expected = learner.rollout.reward.flatten(1) - 0.5 * batch.log_prob + 0.25 * likelihood
+    expected = learner.rollout.reward.flatten(1) + 2 * 0.25 - 0.5 * batch.log_prob + 0.25 * likelihood
     assert torch.allclose(batch.value_target, expected, atol=1e-4)
 
 
@@ -181,6 +187,65 @@ def test_advantages_are_standardised_per_task_or_per_step():
         assert torch.allclose(std, torch.tensor(1.0), atol=1e-4) and mean.abs().max() < 1e-4
 
 
+def focused_learner(tasks, **changes):
+    learner = filled_learner(small(focus=1.0, **changes))
+    learner.rollout.task[:, 0] = torch.tensor(tasks)
+    learner.rollout.lender[:] = learner.rollout.task
+    learner.draw_latents()
+    return learner
+
+
+@pytest.mark.parametrize("baseline", ["network", "linear"])
+def test_each_group_trains_the_embedding_of_its_own_task(baseline):
+    learner = focused_learner([2, 2, 0], baseline=baseline)
+    loss, log_ratio = ppo.policy_loss(learner.policy, whole_batch(learner), 0.2, 0.1, "none")
+    gradients = [torch.autograd.grad(each.sum(), learner.policy.encoder.head.weight, retain_graph=True)[0] for each in loss]
+    assert [gradient.any(0).nonzero().item() for gradient in gradients] == [2, 2, 0] and log_ratio.abs().max() < 1e-4
+
+
+def test_the_groups_of_a_task_are_standardised_together_and_an_absent_task_keeps_its_units():
+    learner = focused_learner([2, 2, 0], gamma=0.0)
+    learner.rollout.reward[0] += 100
+    batch = whole_batch(learner)
+    for groups in (batch.advantage[:2], batch.advantage[2]):
+        assert torch.stack(torch.std_mean(groups, correction=0)).tolist() == pytest.approx([1, 0], abs=1e-4)
+    assert batch.advantage[0].min() > 0.9
+    targets = batch.value_target[2].mean().item(), 0, batch.value_target[:2].mean().item()
+    assert learner.baseline.mean[:, 0].tolist() == pytest.approx([0.2 * target for target in targets], abs=1e-4)
+    assert learner.baseline.std[1] == 1
+    (gradient,) = torch.autograd.grad(ppo.value_loss(learner.baseline, batch), learner.baseline.bias)
+    assert gradient.any(1).tolist() == [True, False, True]
+
+
+def test_a_task_gets_episodes_in_proportion_to_its_share():
+    borrowing = ppo.Borrowing(4, small(focus=6.0, borrow=0.0), np.random.default_rng(0))
+    borrowing.success[:] = 1, 0, 0.5, 1  # shares of 1, 7, 4 and 1
+    counts = np.zeros(4)
+    for _ in range(1300):
+        tasks = borrowing.choose_tasks()
+        counts += np.bincount(tasks, minlength=4)
+        assert (borrowing.choose_lenders() == tasks[:, None]).all()
+    assert counts / 400 == pytest.approx([1, 7, 4, 1], rel=0.1)
+
+
+def test_a_focused_run_resumes_exactly_and_counts_each_tasks_steps(tmp_path):
+    flags = "--focus", 1e6, "--tasks", "drawer-close-v3", "push-v3"
+    train(tmp_path / "a", *flags, "--total-timesteps", 80)
+    for name in "ab":
+        train(tmp_path / name, *flags)
+    assert learned(tmp_path / "a") == learned(tmp_path / "b") and sum(learned(tmp_path / "a")["borrowing"]["steps"]) == 240
+
+
+@pytest.mark.parametrize("script", [ppo, mtppo_mt])
+def test_the_saved_policy_is_the_moving_average_and_plays_no_part_in_training(tmp_path, script):
+    def bias(folder, average_over, steps):
+        train_with(script, tmp_path / folder, "--average-over", average_over, "--total-timesteps", steps)
+        return [*torch.load(tmp_path / folder / "policy.pt")["policy"].values()][-1]
+
+    first, second, latest = bias("a", 4, 80), bias("a", 4, 160), bias("b", 1, 160)
+    assert not torch.equal(second, latest) and torch.allclose(second, 0.75 * first + 0.25 * latest, atol=1e-8)
+
+
 @torch.no_grad()
 def test_new_value_units_change_no_prediction():
     baseline, inputs = ppo.ValueNetwork(3, small()), (torch.rand(3, 5, ppo.count_features("relative")), torch.rand(3, 5, 16))
@@ -229,7 +294,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner.assess()
         learner._update()
-    assert {weight.grad.device for weight in learner.parameters()} == {device}
+    assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
 
 
 @needs_cuda
@@ -283,7 +348,7 @@ def test_a_signal_in_the_middle_of_an_update_loses_only_that_round(finished, tmp
 
 @pytest.mark.parametrize(
     "flags",
-    ["--features raw", "--action-repeat 1", "--network garage", "--baseline linear", "--amp"],
+    ["--features raw", "--action-repeat 1", "--network garage", "--baseline linear", "--reach-bonus 1", "--amp"],
 )
 def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
     assert train(tmp_path, *flags.split())["env_steps"] == 240
@@ -323,6 +388,14 @@ def test_defaults_and_the_reference_preset():
     assert (args.latent_size, args.window, args.policy_layers, args.baseline) == (6, 6, (32, 16), "linear")
     assert (args.ent_coef, args.inference_coef, args.encoder_ent_coef) == (0.02, 0.05, 2e-4)
     assert args.update_epochs * args.num_minibatches == 40
+    assert (args.focus, args.reach_bonus, args.borrow, args.encoder_speed, args.average_over) == (0, 0, 0, 1, 1)
+
+
+def test_mtppo_has_the_same_settings_on_mt10():
+    ours, control = (vars(script.parse_args(["--benchmark", "mt10"])) for script in (ppo, mtppo_mt))
+    named_otherwise = {"exp_name", "baseline", "norm_adv"}
+    assert {name for name in ours.keys() & control.keys() if ours[name] != control[name]} == named_otherwise
+    assert ours["focus"] == ours["reach_bonus"] == 0
 
 
 @pytest.mark.parametrize(

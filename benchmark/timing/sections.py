@@ -17,6 +17,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 from cleanmeta.template import SUITES, usable_cores
 
+from .demonstrating import watch_recording
 from .simulation import expert_step_seconds, random_steps_per_second
 from .training import command_seconds, speeds_in_turns, watch_training, wrapped_copy
 from .updates import matmul_flops_per_second, update_flops, update_seconds
@@ -111,6 +112,17 @@ def replay() -> Rows:
     yield row("Updates with ten times the replay, MT-SAC, MT50", large, default, "per s", "the default replay")
 
 
+def demonstrations() -> Rows:
+    run = Path(__file__).parents[1] / "results" / "mtsac_mt" / "mt50" / "seed1"
+    if not (run.is_dir() and importlib.util.find_spec("minari")):
+        print("Skipping demonstrations, which need a clone's published runs, and Minari")
+        return
+    few, many = (watch_recording(run, episodes) for episodes in (200, 1000))
+    measure, simulator = "1,000 demonstrations, MT50, the whole command", many.simulator_steps_per_second
+    yield row(measure, many.steps_per_second, simulator, "steps/s", "their simulation alone on one core")
+    yield row("Memory of all processes, 1,000 demonstrations", many.peak_bytes / 1e9, few.peak_bytes / 1e9, "GB", "for 200")
+
+
 def cuda() -> Rows:
     if not torch.cuda.is_available():
         print("Skipping CUDA: there is no GPU")
@@ -149,5 +161,6 @@ def sections(against: Path | None, turns: int) -> dict[str, Rows]:
         "update": update(),
         "architectures": architectures(),
         "replay": replay(),
+        "demonstrations": demonstrations(),
         "cuda": cuda(),
     }
