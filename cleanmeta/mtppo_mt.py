@@ -112,7 +112,7 @@ class Args(Settings):
     """
 
     benchmark: str = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
-    total_timesteps: Count = 1_500_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 1_800_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 6  # episodes of each task in a round
     eval_every: CountOrZero = 200_000  # steps between evaluations; 0 for none but the final one
@@ -158,6 +158,7 @@ class Args(Settings):
     learning_rate: Positive = 2e-4  # Adam's learning rate
     anneal_lr: bool = False  # lower it linearly, to a tenth
     anneal_steps: Count | None = None  # the steps that this takes; by default the budget that the run starts with
+    cool_down: tuple[CountOrZero, ...] = (1_000_000, 1_800_000)  # when the policy's rate and entropy reward fall to a tenth
     gamma: Discount = 0.97  # the discount per environment step
     gae_lambda: Fraction = 0.8  # GAE's lambda, per action
     num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every task
@@ -174,6 +175,7 @@ class Args(Settings):
     average_over: Count = 8  # the policy that is saved and scored is a moving average over about this many rounds
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the value network learns
 
+    unrecorded = dict(average_over=1, cool_down=())
     network_settings = dict(
         policy="features whiten action_repeat network policy_layers squash", baseline="baseline value_layers"
     )
@@ -188,17 +190,17 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
             dict(total_timesteps=budget, episode_length=500, envs_per_task=50 if num_tasks == 25 else 20)
             | dict(eval_every=20_000 * num_tasks, eval_goals=5, features="raw", action_repeat=1, network="published")
             | dict(policy_layers=(400, 400, 400), value_layers=(400, 400, 400), learning_rate=3e-4, gae_lambda=0.97)
-            | dict(num_minibatches=32, update_epochs=16, ent_coef=0.005, entropy_in="loss", gamma=0.99, average_over=1)
+            | dict(num_minibatches=32, update_epochs=16, ent_coef=0.005, entropy_in="loss", gamma=0.99, **Args.unrecorded)
             | (larger if many else dict(baseline="linear", norm_adv=False))
         )
     settings: dict[str, Any] = dict(envs_per_task=math.ceil(60 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
     if many:
-        settings = dict(total_timesteps=6_000_000, envs_per_task=4, eval_every=750_000)
+        settings = dict(total_timesteps=8_000_000, cool_down=(6_000_000, 8_000_000), envs_per_task=4, eval_every=750_000)
     if preset == "plain":  # the published conditions, at a size for a CPU
         settings |= dict(total_timesteps=20_000_000 if many else 6_000_000, eval_every=2_000_000 if many else 500_000)
         settings |= dict(episode_length=500, envs_per_task=2 if many else math.ceil(40 / num_tasks), features="raw")
         settings |= dict(whiten=True, action_repeat=1, gae_lambda=0.93, update_epochs=4, num_minibatches=20)
-        settings |= dict(value_layers=(128, 128), learning_rate=5e-4, gamma=0.99, average_over=1)
+        settings |= dict(value_layers=(128, 128), learning_rate=5e-4, gamma=0.99, **Args.unrecorded)
     return settings
 
 
@@ -498,6 +500,11 @@ def value_loss(baseline: ValueNetwork, batch: Batch, clip_coef: float | None = N
     return reduced(loss / 2, reduction)
 
 
+def cooling(args: Args, env_steps: int) -> float:
+    """The share of the policy's rate and of the entropy reward that is left. At their full size, solved tasks come and go."""
+    return float(np.interp(env_steps, args.cool_down, (1.0, 0.1))) if args.cool_down else 1.0
+
+
 class Learner(nn.Module):
     """The networks, their optimiser, and what is done with a rollout."""
 
@@ -528,13 +535,13 @@ class Learner(nn.Module):
         return mean + log_std.exp() * torch.randn_like(mean)
 
     def schedule(self, env_steps: int, thawed: float) -> float:
-        args, self.thawed = self.args, thawed
+        args, self.thawed, self.cooling = self.args, thawed, cooling(self.args, env_steps)
         rate = args.learning_rate * (
             1 - 0.9 * min(env_steps / (args.anneal_steps or args.total_timesteps), 1) if args.anneal_lr else 1
         )
-        for group, share in zip(self.optimizer.param_groups, (thawed, 1), strict=False):
+        for group, share in zip(self.optimizer.param_groups, (thawed * self.cooling, 1), strict=False):
             set_rate(group, share * rate)
-        return rate
+        return rate * self.cooling
 
     @torch.no_grad()
     def assess(self) -> dict[str, Tensor]:
@@ -545,7 +552,7 @@ class Learner(nn.Module):
         parts = [self.old_actions(inputs[:, :-1]) for inputs in rollout.inputs.unbind(1)]
         actions = Gaussian(*(torch.stack(values, 1) for values in zip(*parts, strict=True)))
         rollout.log_prob[:] = actions.log_prob(rollout.action)
-        rewards = rollout.reward - (args.ent_coef if args.entropy_in == "reward" else 0) * rollout.log_prob
+        rewards = rollout.reward - (args.ent_coef * self.cooling if args.entropy_in == "reward" else 0) * rollout.log_prob
 
         def estimate(gae_lambda: float) -> Tensor:
             for episode in range(args.envs_per_task):
@@ -638,6 +645,8 @@ def load_agent(run_dir: str | Path) -> "Agent":
 
 
 def check_settings(args: Args) -> None:
+    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
+        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
     steps, changed = args.num_steps or args.episode_length, departures(args, args.preset)
     if args.episode_length % steps or (steps < args.episode_length and steps % args.action_repeat):
         rule = f"divide --episode-length ({args.episode_length}) into whole actions of {args.action_repeat} steps"

@@ -116,7 +116,7 @@ class Args(Settings):
     """
 
     benchmark: str = "mt50"  # mt1, mt10, mt25, mt50, or the name of one task
-    total_timesteps: Count = 6_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 8_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 2  # a round has this many episodes for each task, on average
     eval_every: CountOrZero = 750_000  # steps between evaluations; 0 for none but the final one
@@ -177,12 +177,14 @@ class Args(Settings):
     update_epochs: Many = 8  # passes over a round's episodes
     num_minibatches: Count = 8  # minibatches in a pass; each has equal rows of every group of episodes
     learning_rate: Positive = 2e-4  # Adam's learning rate
+    cool_down: tuple[CountOrZero, ...] = (6_000_000, 8_000_000)  # when the policy's rate and entropy reward fall to a tenth
     encoder_speed: Positive = 8.0  # the encoder's learning rate, as a multiple of that
     max_grad_norm: NonNegative = 1.0  # the longest gradient of the policy with its encoder; 0 for no limit
     average_over: Count = 8  # the policy that is saved and scored is a moving average over about this many rounds
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy and its encoder do not learn
 
     unrecorded = dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0, average_over=1)
+    unrecorded |= dict(cool_down=())
     network_settings = dict(policy="features network latent_size max_latent_std max_action_std encoder_layers policy_layers")
     network_settings["policy"] += " action_repeat"
     network_settings |= dict(inference="window inference_layers", baseline="baseline value_layers")
@@ -202,7 +204,8 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     if num_tasks > 10:
         return {}
     sizes = dict(envs_per_task=math.ceil(60 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
-    return dict(total_timesteps=1_500_000, eval_every=200_000, focus=0.0, reach_bonus=0.0, ent_coef=0.01) | sizes
+    steps = dict(total_timesteps=1_800_000, cool_down=(1_000_000, 1_800_000), eval_every=200_000)
+    return dict(focus=0.0, reach_bonus=0.0, ent_coef=0.01, **steps, **sizes)
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
@@ -551,12 +554,17 @@ def value_loss(baseline: ValueNetwork, batch: Batch, reduction: str = "mean") ->
     return reduced(((baseline(batch.obs, batch.latent, task) - batch.value_target) / baseline.std[task]).square(), reduction)
 
 
+def cooling(args: Args, env_steps: int) -> float:
+    """The share of the policy's rate and of the entropy reward that is left. At their full size, solved tasks come and go."""
+    return float(np.interp(env_steps, args.cool_down, (1.0, 0.1))) if args.cool_down else 1.0
+
+
 class Learner(nn.Module):
     """The networks, their optimiser, and what a round does with its rollout."""
 
     def __init__(self, num_tasks: int, args: Args, rollout: Rollout, device: torch.device) -> None:
         super().__init__()
-        self.args, self.rollout = args, rollout
+        self.args, self.rollout, self.cooling = args, rollout, 1.0
         self.policy, self.inference = Policy(num_tasks, args), Inference(args)
         self.baseline = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
         self.average = copy.deepcopy(self.policy).requires_grad_(False) if args.average_over > 1 else None
@@ -579,8 +587,9 @@ class Learner(nn.Module):
         """The learning rates of the encoder and the actor."""
         return share * self.args.learning_rate * self.args.encoder_speed, share * self.args.learning_rate
 
-    def thaw(self, share: float) -> None:
-        for group, rate in zip(self.optimizer.param_groups, self.policy_rates(share), strict=False):
+    def thaw(self, share: float, env_steps: int = 0) -> None:
+        self.cooling = cooling(self.args, env_steps)
+        for group, rate in zip(self.optimizer.param_groups, self.policy_rates(share * self.cooling), strict=False):
             set_rate(group, rate)
 
     @torch.no_grad()
@@ -607,7 +616,7 @@ class Learner(nn.Module):
         guess = self.inference(rollout.obs[:, :, rollout.windows])
         rollout.log_prob[:], log_likelihood = actions.log_prob(rollout.action), guess.log_prob(latent[:, :, :-1])
         rewards = rollout.reward + args.reach_bonus * rollout.nearness
-        rewards += -args.ent_coef * rollout.log_prob + args.inference_coef * log_likelihood
+        rewards += -args.ent_coef * self.cooling * rollout.log_prob + args.inference_coef * log_likelihood
 
         values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2), task).view(groups, episodes, length + 1)
         estimate = functools.partial(advantages, rewards, values, args.gamma**args.action_repeat)
@@ -777,6 +786,8 @@ def resolve_embeddings(args: Args) -> Args:
 
 
 def check_settings(args: Args) -> None:
+    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
+        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
     length = math.ceil(args.episode_length / args.action_repeat)
     if args.window > length + 1:
         raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
@@ -800,7 +811,7 @@ def train(args: Args) -> dict[str, Any]:
         for envs in run.rounds(**networks):  # evaluates and saves when due
             if not run.env_steps:  # --init-from may have replaced the policy
                 learner.policy.load_state_dict(networks["policy"].state_dict())
-            learner.thaw(run.thawed(args.frozen_rounds))
+            learner.thaw(run.thawed(args.frozen_rounds), run.env_steps)
             rollout.task[:, 0] = torch.from_numpy(tasks := borrowing.choose_tasks())
             rollout.lender[:] = torch.from_numpy(lenders := borrowing.choose_lenders())
             learner.draw_latents()

@@ -8,7 +8,9 @@ from conftest import ROOT, TINY, TINY_META_RL, TINY_PPO, learned, read_config, r
 
 from benchmark.reporting.groups import group_runs
 from benchmark.reporting.runs import find_runs
+from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import te_ppo_mt50 as ppo
 
@@ -16,6 +18,8 @@ RELEASED = ROOT / "tests" / "released" / "format1"
 every_format = pytest.mark.parametrize("released", [RELEASED, RELEASED.with_name("format2")], ids=lambda path: path.name)
 NARROW_PPO = [*TINY_PPO, "--policy-layers", "16", "--value-layers", "16", "--inference-layers", "16"]
 SCRIPTS = {"mtsac_mt": (sac, TINY), "te_ppo_mt50": (ppo, NARROW_PPO), "rl2_transformer_ml": (rl2, TINY_META_RL)}
+LATER_SCRIPTS = {"mtppo_mt": (mtppo, NARROW_PPO[:-2]), "mtsac_variants_mt": (variants, TINY)}  # these began with format 2
+every_run = pytest.mark.parametrize("run", sorted(RELEASED.parent.glob("format*/*")), ids=lambda run: "-".join(run.parts[-2:]))
 RELEASED_NAMES = {
     "mtsac_mt": "actor_loss categorical_critic_loss scalar_critic_loss",
     "te_ppo_mt50": "advantages inference_loss policy_loss",
@@ -27,10 +31,9 @@ def critic_of(folder):
     return json.loads((folder / "config.json").read_bytes())["critic"]
 
 
-@every_format
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name, released):
-    (script, flags), folder = SCRIPTS[name], shutil.copytree(released / name, tmp_path / "run")
+@every_run
+def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, run):
+    (script, flags), folder = (SCRIPTS | LATER_SCRIPTS)[run.name], shutil.copytree(run, tmp_path / "run")
     flags, result, evals = (
         [*flags, "--run-dir", str(folder)],
         json.loads((folder / "result.json").read_bytes()),
@@ -41,26 +44,25 @@ def test_the_command_that_wrote_a_run_opens_and_extends_it(tmp_path, name, relea
     assert longer["env_steps"] == 2 * result["env_steps"]
     assert read_evals(folder)[: len(evals) - 1] == evals[:-1] != []
     code = read_config(folder)["run"]["code"]
-    assert (code[0]["sha256"], code[0]["from_step"]) == (read_config(released / name)["run"].get("script_sha256"), 0)
+    assert (code[0]["sha256"], code[0]["from_step"]) == (read_config(run)["run"].get("script_sha256"), 0)
     assert code[-1]["sha256"] == script.SOURCE_SHA256
 
 
 @every_format
 def test_released_runs_are_reported(released):
-    assert len(group_runs(find_runs([released]))) == len(SCRIPTS)
+    assert len(group_runs(find_runs([released]))) == len([*released.iterdir()])
 
 
-@every_format
-@pytest.mark.parametrize("name", SCRIPTS)
-def test_a_released_policy_repeats_its_score(name, released):
-    script, result = SCRIPTS[name][0], json.loads((released / name / "result.json").read_bytes())
-    agent, names = script.load_agent(released / name), list(result["by_task"])
+@every_run
+def test_a_released_policy_repeats_its_score(run):
+    script, result = (SCRIPTS | LATER_SCRIPTS)[run.name][0], json.loads((run / "result.json").read_bytes())
+    agent, names = script.load_agent(run), list(result["by_task"])
     envs = script.VectorEnv(*script.make_tasks(names, 43 if script is rl2 else 42, script is not rl2, False), 4, 0)
     if script is rl2:
         scores = rl2.evaluate_trials(agent, envs, {names[0]: 0}, 2, 12, 2)
     else:
         scores = script.evaluate(agent, envs, names, 2, 12)
-    same_physics = read_config(released / name)["run"]["versions"]["mujoco"] == script.mujoco.__version__
+    same_physics = read_config(run)["run"]["versions"]["mujoco"] == script.mujoco.__version__
     assert scores["return_by_task"] == pytest.approx(result["return_by_task"], abs=0.011 if same_physics else 0.1)
 
 
