@@ -2020,7 +2020,7 @@ class LogBook:
         self.bar.update(env_steps - self.bar.n)
         if self.bar.disable and (now := time.monotonic()) - self.printed_at > 10:
             speed = (env_steps - self.began[1]) / (now - self.began[0])
-            left = tqdm.format_interval((self.bar.total - env_steps) / speed)
+            left = tqdm.format_interval(max(self.bar.total - env_steps, 0) / speed)  # the last round passes the budget
             pace = f"{speed:,.0f} steps/s | {left} left" if self.printed_at else "started"
             print(f"step {env_steps:,} of {self.bar.total:,} | {pace} | {self.latest}", flush=True)
             self.printed_at = now

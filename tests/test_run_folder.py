@@ -299,3 +299,10 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
     subprocess.run([sys.executable, SCRIPT, *TINY, "--run-dir", tmp_path], stdout=far, stderr=far, check=True)
     screen = os.read(near, 65536).decode()
     assert "100%|" in screen and "steps/s, success 0.0%" in screen and "left |" not in screen
+
+
+def test_no_time_is_left_once_the_last_round_passes_the_budget(capsys):
+    log = mock.Mock(began=(0.0, 0), printed_at=1e-9, latest="", bar=mock.Mock(total=100, n=0, disable=True))
+    with mock.patch("time.monotonic", return_value=20.0):
+        sac.Log.progress(log, 200)
+    assert "| 00:00 left" in capsys.readouterr().out
