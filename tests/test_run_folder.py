@@ -304,5 +304,5 @@ def test_a_terminal_gets_a_progress_bar(tmp_path):
 def test_no_time_is_left_once_the_last_round_passes_the_budget(capsys):
     log = mock.Mock(began=(0.0, 0), printed_at=1e-9, latest="", bar=mock.Mock(total=100, n=0, disable=True))
     with mock.patch("time.monotonic", return_value=20.0):
-        sac.Log.progress(log, 200)
+        sac.LogBook.progress(log, 200)
     assert "| 00:00 left" in capsys.readouterr().out
