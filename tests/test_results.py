@@ -5,6 +5,8 @@ import importlib
 import json
 import re
 
+import metaworld
+import numpy as np
 import pytest
 from conftest import ROOT
 
@@ -15,6 +17,7 @@ from tools.published_runs import RESULTS
 from tools.results import stale_pages, tables
 
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
+PUBLISHED_BASELINES = [each for each in BASELINES if (RESULTS / each.script / each.folder).is_dir()]
 OWN_PAGES = {"mtsac_variants_mt": "mtsac_variants.md", "mtppo_mt": "mtppo.md"}
 OWN_PAGES |= {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -61,6 +64,21 @@ def test_a_published_policy_still_loads_and_solves_its_tasks(script):
     agent = importlib.import_module(f"cleanmeta.{script}").load_agent(run)
     success = sac.evaluate(agent, sac.VectorEnv(tasks, goals, 20, 0), names, 2, 150)["success"]
     assert success >= json.loads((run / "result.json").read_bytes())["success"] - 0.15  # on few goals, in short episodes
+
+
+@pytest.mark.parametrize("baseline", PUBLISHED_BASELINES, ids=lambda each: f"{each.script}-{each.folder}")
+def test_a_published_baseline_still_opens_the_window_in_stock_metaworld(baseline):
+    """A random policy never does."""
+    agent = importlib.import_module(f"cleanmeta.{baseline.script}").load_agent(
+        RESULTS / baseline.script / baseline.folder / "seed1"
+    )
+    env = metaworld.ALL_V3_ENVIRONMENTS["window-open-v3"]()
+    env.set_task(metaworld.MT1("window-open-v3", seed=1000).train_tasks[0])
+    obs, info = env.reset()[0], {"success": False}
+    agent.reset(np.ones(1, bool))
+    while env.curr_path_length < 500 and not info["success"]:
+        obs, _, _, _, info = env.step(agent.eval_action(obs[None], "window-open-v3")[0])
+    assert info["success"]
 
 
 def test_a_published_rl2_policy_still_loads_and_finds_hidden_goals():

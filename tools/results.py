@@ -20,13 +20,19 @@ from .baseline_results import baseline_tables
 from .embedding_figure import save_embedding_figure
 from .meta_results import meta_tables, save_meta_figures
 from .published_runs import RESULTS, ROOT, load, mean, percents
+from .reuse_results import reuse_tables
 
-METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO"}
+METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO", "mtppo_mt": "MT-PPO"}
+NAMED_AIDS = {"rescue": "rescue", "reach_bonus": "a reach bonus"}  # those that change the rewards
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 
 
 def fresh_success(run: Run) -> float:
     return json.loads((run.folder / "fresh-goals.json").read_bytes())["policy"]["success"]
+
+
+def method_name(group: Group) -> str:
+    return METHODS[Path(group.settings["script"]).stem]
 
 
 def comparison(title: str, groups: list[Group], published: list[Published]) -> list[list[Cell]]:
@@ -35,9 +41,8 @@ def comparison(title: str, groups: list[Group], published: list[Published]) -> l
     for group in groups:
         cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
         cost = f"{mean(group, 'wall_seconds') / 60:.0f} minutes on {cores} CPU core{'s' * (cores > 1)}"
-        method = f"cleanmeta {METHODS[Path(group.settings['script']).stem]}" + (
-            ", with rescue" if group.settings.get("rescue") else ""
-        )
+        aids = "".join(f", with {title}" for name, title in NAMED_AIDS.items() if group.settings.get(name))
+        method = f"cleanmeta {method_name(group)}{aids}"
         steps = f"{mean(group, 'env_steps') / 1e6:.2f}M"
         rows.append([None if rows else title, method, estimate(scores(group)), len(group.runs), steps, cost])
     for method, success, steps, seeds, cost in published:
@@ -54,20 +59,20 @@ def headline(multi_task: list[Group]) -> Table:
     return Table(["Benchmark", "Method", "Success (%)", "Seeds", "Steps", "One run"], rows)
 
 
-def score_table(groups: list[Group], extra_title: str, extra: Callable[[Run], float]) -> Table:
+def score_table(groups: list[Group], extras: dict[str, Callable[[Run], float]]) -> Table:
     rows: list[list[Cell]] = [
         [
-            group.settings["benchmark"].upper(),
+            f"{group.settings['benchmark'].upper()}, {method_name(group)}",
             estimate(scores(group)),
             estimate(scores(group), interquartile_mean),
             percents([result["success"] for result in group.results]),
-            percents([extra(run) for run in group.runs]),
+            *(percents([extra(run) for run in group.runs]) for extra in extras.values()),
             round(mean(group, "env_steps")),
             mean(group, "wall_seconds") / 60,
         ]
         for group in groups
     ]
-    return Table(["Benchmark", "Mean (%)", "IQM (%)", "By seed (%)", extra_title, "Steps", "Minutes"], rows)
+    return Table(["Runs", "Mean (%)", "IQM (%)", "By seed (%)", *extras, "Steps", "Minutes"], rows)
 
 
 def weak_tasks(group: Group, below: float) -> Table:
@@ -109,15 +114,16 @@ def rescue_table(default: Group, control: Group) -> Table:
 
 def tables() -> dict[str, Table]:
     sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
+    control = load("mtppo_mt", "mt10")
     speed, variants = (json.loads((RESULTS / name).read_bytes()) for name in ("speed.json", "speed-variants.json"))
     return (
         {
-            "headline": headline(sac + ppo),
-            "scores": score_table(sac, "On fresh goals (%)", fresh_success),
+            "headline": headline(sac + ppo + control),
+            "scores": score_table(sac, {"On fresh goals (%)": fresh_success}),
             "weak-tasks": weak_tasks(sac[1], below=0.95),
             "pace": pace_table(sac[0]),
-            "te-ppo-scores": score_table(ppo, "Task inferred (%)", lambda run: run.evals[-1]["inference_accuracy"]),
-            "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.5),
+            "te-ppo-scores": score_table([ppo[0], *control, ppo[1]], {}),
+            "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.7),
             "ablation": ablation_table(sac[0], load("mtsac_mt", "ablation")),
             "rescue": rescue_table(sac[1], load("mtsac_mt", "no-rescue")[0]),
             "speed": Table(speed["header"], speed["rows"]),
@@ -125,6 +131,7 @@ def tables() -> dict[str, Table]:
         }
         | baseline_tables()
         | meta_tables()
+        | reuse_tables()
     )
 
 
