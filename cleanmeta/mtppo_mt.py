@@ -616,12 +616,13 @@ class Learner(nn.Module):
         return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
 
     @torch.no_grad()
-    def move_average(self) -> None:
+    def move_average(self, earlier_rounds: int) -> None:
         """Each round shakes the policy a little, and an average cancels that."""
         if self.average:
+            span = 1 + (self.args.average_over - 1) * min(earlier_rounds / 50, 1)  # a young policy improves too fast for more
             self.average.inputs.load_state_dict(self.policy.inputs.state_dict())  # the whitening
             for averaged, weight in zip(self.average.parameters(), self.policy.parameters(), strict=True):
-                averaged.lerp_(weight, 1 / self.args.average_over)
+                averaged.lerp_(weight, 1 / span)
 
     def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
         return {"moments": self.optimizer.state_dict()["state"]}
@@ -689,7 +690,7 @@ def train(args: Args) -> dict[str, Any]:
                     rollout.add(step, action, reward)
                 rollout.observe(rollout.length, obs, args.episode_length - envs.steps_left)
                 run.log(learner.learn(run.poll))
-            learner.move_average()
+            learner.move_average(run.learning_rounds())
             run.log({f"steps/{name}": envs.env_steps // run.num_tasks for name in run.task_names})
     return run.result
 

@@ -671,11 +671,12 @@ class Learner(nn.Module):
         return dict(zip(figures, torch.stack([*figures.values()]).tolist(), strict=True))
 
     @torch.no_grad()
-    def move_average(self) -> None:
+    def move_average(self, earlier_rounds: int) -> None:
         """Each round shakes the policy a little, and an average cancels that."""
         if self.average:
+            span = 1 + (self.args.average_over - 1) * min(earlier_rounds / 50, 1)  # a young policy improves too fast for more
             for averaged, weight in zip(self.average.parameters(), self.policy_weights, strict=True):
-                averaged.lerp_(weight, 1 / self.args.average_over)
+                averaged.lerp_(weight, 1 / span)
 
     def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
         return {"moments": self.optimizer.state_dict()["state"]}
@@ -823,7 +824,7 @@ def train(args: Args) -> dict[str, Any]:
             run.log(learner.learn(run.poll))
             borrowing.record(lenders, envs.solved, envs.returns)
             borrowing.adopt(learner.policy)
-            learner.move_average()
+            learner.move_average(run.learning_rounds())
             steps = borrowing.steps if args.focus else np.full(run.num_tasks, envs.env_steps // run.num_tasks)
             run.log({f"steps/{name}": count for name, count in zip(run.task_names, steps, strict=True)})
     return run.result

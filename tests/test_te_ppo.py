@@ -242,7 +242,9 @@ def test_the_saved_policy_is_the_moving_average_and_plays_no_part_in_training(tm
         train_with(script, tmp_path / folder, "--average-over", average_over, "--total-timesteps", steps)
         return [*torch.load(tmp_path / folder / "policy.pt")["policy"].values()][-1]
 
-    first, second, latest = bias("a", 4, 80), bias("a", 4, 160), bias("b", 1, 160)
+    first, second = bias("a", 151, 80), bias("a", 151, 160)  # the span is 1, and then 1 + 150 / 50
+    assert torch.allclose(first, bias("b", 1, 80), atol=1e-8)  # nothing of the untrained policy is left
+    latest = bias("b", 1, 160)
     assert not torch.equal(second, latest) and torch.allclose(second, 0.75 * first + 0.25 * latest, atol=1e-8)
 
 
