@@ -12,6 +12,7 @@ from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
+from tools import baseline_results
 from tools.baselines import BASELINES
 from tools.published_runs import RESULTS
 from tools.results import stale_pages, tables
@@ -43,6 +44,18 @@ def test_published_runs_have_todays_defaults(run):
     if (script, run.parent.name) == (sac, "mt10"):  # evaluated more often, which changes no run
         default |= {"eval_every": 50_000, "eval_goals": 10}
     assert published | {"config": None} == default | ({"critic": "scalar"} if script is sac else {})  # what auto settles on
+
+
+@pytest.mark.parametrize("baseline", PUBLISHED_BASELINES, ids=lambda each: f"{each.script}-{each.folder}")
+def test_every_published_seed_of_a_baseline_is_in_its_row(baseline):
+    folders = (RESULTS / baseline.script / baseline.folder).glob("seed*")
+    assert [run.folder.name for run in baseline_results.all_seeds(baseline).runs] == sorted(folder.name for folder in folders)
+
+
+def test_seeds_from_different_code_are_refused_unless_known_to_train_alike(monkeypatch):
+    monkeypatch.setattr(baseline_results, "SAME_TRAINING", set())
+    with pytest.raises(ValueError, match="mtppo_mt/plain-mt10 differ"):
+        baseline_results.published_baselines()
 
 
 def test_make_baselines_would_repeat_the_published_plain_runs():

@@ -6,14 +6,26 @@ from benchmark.reporting.groups import Group
 from benchmark.reporting.intervals import estimate
 from benchmark.reporting.summaries import scores, task_table
 
-from .baselines import BASELINES
+from .baselines import BASELINES, Baseline
 from .published_runs import RESULTS, load, mean, percents
+
+# Digests of mtppo_mt.py that differ only in the average of the weights, which `plain` has off.
+SAME_TRAINING = {"0c2ab37d", "a81da298"}
+
+
+def all_seeds(baseline: Baseline) -> Group:
+    groups = load(baseline.script, baseline.folder)
+    same_settings = all(group.settings | {"code": None} == groups[0].settings | {"code": None} for group in groups)
+    digests = {group.config["run"]["script_sha256"][:8] for group in groups}
+    if len(groups) > 1 and not (same_settings and digests <= SAME_TRAINING):
+        labels = "; ".join(group.label for group in groups)
+        raise ValueError(f"the seeds in {baseline.script}/{baseline.folder} differ: {labels}")
+    return Group(groups[0].settings, [run for group in groups for run in group.runs], baseline.method)
 
 
 def published_baselines() -> list[Group]:
     """Plain MT-SAC on MT10 comes first."""
-    found = [(each, load(each.script, each.folder)[0]) for each in BASELINES if (RESULTS / each.script / each.folder).is_dir()]
-    return [Group(group.settings, group.runs, each.method) for each, group in found]
+    return [all_seeds(each) for each in BASELINES if (RESULTS / each.script / each.folder).is_dir()]
 
 
 def summary(group: Group) -> list[Cell]:

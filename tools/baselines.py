@@ -14,7 +14,7 @@ from cleanmeta.template import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "baselines"
-STEPS_PER_CORE_HOUR = 4.5e6  # the mean over these methods, roughly, on a server's core
+STEPS_PER_CORE_HOUR = 4.1e6  # the mean over these methods, roughly, on a server's core
 
 
 class Baseline(NamedTuple):
