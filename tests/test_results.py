@@ -4,6 +4,7 @@ import hashlib
 import importlib
 import json
 import re
+import shutil
 
 import metaworld
 import numpy as np
@@ -12,7 +13,7 @@ from conftest import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
-from tools import baseline_results
+from tools import baseline_results, published_runs
 from tools.baselines import BASELINES
 from tools.published_runs import RESULTS
 from tools.results import stale_pages, tables
@@ -56,6 +57,15 @@ def test_seeds_from_different_code_are_refused_unless_known_to_train_alike(monke
     monkeypatch.setattr(baseline_results, "SAME_TRAINING", set())
     with pytest.raises(ValueError, match="mtppo_mt/plain-mt10 differ"):
         baseline_results.published_baselines()
+
+
+@pytest.mark.parametrize("same_training", [set(), {"0c2ab37d", "a81da298"}])
+def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch, same_training):
+    config = shutil.copytree(RESULTS / "mtppo_mt/plain-mt10", tmp_path / "mtppo_mt/mixed") / "seed2/config.json"
+    config.write_text(json.dumps(json.loads(config.read_bytes()) | {"gamma": 0.5}))
+    monkeypatch.setattr(published_runs, "RESULTS", tmp_path)
+    with pytest.raises(ValueError, match=r"mtppo_mt/mixed differ: .*gamma=0\.5"):
+        published_runs.load("mtppo_mt", "mixed", same_training=same_training)
 
 
 def test_make_baselines_would_repeat_the_published_plain_runs():

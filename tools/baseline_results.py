@@ -14,13 +14,8 @@ SAME_TRAINING = {"0c2ab37d", "a81da298"}
 
 
 def all_seeds(baseline: Baseline) -> Group:
-    groups = load(baseline.script, baseline.folder)
-    same_settings = all(group.settings | {"code": None} == groups[0].settings | {"code": None} for group in groups)
-    digests = {group.config["run"]["script_sha256"][:8] for group in groups}
-    if len(groups) > 1 and not (same_settings and digests <= SAME_TRAINING):
-        labels = "; ".join(group.label for group in groups)
-        raise ValueError(f"the seeds in {baseline.script}/{baseline.folder} differ: {labels}")
-    return Group(groups[0].settings, [run for group in groups for run in group.runs], baseline.method)
+    (group,) = load(baseline.script, baseline.folder, same_training=SAME_TRAINING)
+    return Group(group.settings, group.runs, baseline.method)
 
 
 def published_baselines() -> list[Group]:
