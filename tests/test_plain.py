@@ -19,9 +19,14 @@ def test_plain_has_none_of_the_aids(script, benchmark):
     assert not any(getattr(args, name, 0) for name in ("focus", "borrow", "noise_correlation"))
 
 
-def test_plain_sac_and_its_variants_share_their_settings():
-    sac, mlp = mtsac_mt.parse_args(["--preset", "plain"]), mtsac_variants_mt.parse_args(["--architecture", "mlp"])
+def test_the_control_and_the_variants_share_their_settings():
+    sac, mlp = mtsac_mt.parse_args(baselines.CONTROL.flags.split()), mtsac_variants_mt.parse_args(["--architecture", "mlp"])
     assert {name for name, value in vars(mlp).items() if getattr(sac, name, value) != value} == {"exp_name"}
+
+
+def test_the_control_is_plain_sac_with_half_the_updates():
+    sac, control = mtsac_mt.parse_args(["--preset", "plain"]), mtsac_mt.parse_args(baselines.CONTROL.flags.split())
+    assert vars(control) == vars(sac) | {"steps_per_update": 2 * sac.steps_per_update}
 
 
 def test_whitening_decorrelates_all_that_it_has_seen_and_shows_movement():
@@ -50,10 +55,10 @@ def test_make_baselines_states_its_cost_then_trains_each_method_with_the_plain_p
     calls = []
     monkeypatch.setattr(baselines, "tool", lambda *arguments: calls.append((capsys.readouterr().out, *arguments)))
     baselines.main([])
-    assert "21 runs" in calls[0][0] and "core-hours" in calls[0][0]
+    assert "24 runs" in calls[0][0] and "core-hours" in calls[0][0]
     methods = set()
     for _, _, script, *arguments in calls[:-1]:
         args = importlib.import_module(f"cleanmeta.{script}").parse_args(arguments[arguments.index("--") + 1 :])
         methods.add((script, args.benchmark, getattr(args, "architecture", None), getattr(args, "pcgrad", None)))
         assert args.preset == "plain"
-    assert len(methods) == 8 and calls[-1][-3] == baselines.OUT / "mtsac_mt/plain-mt10"
+    assert len(methods) == 8 and calls[-1][-3] == baselines.OUT / "mtsac_mt/plain-mt10-control"

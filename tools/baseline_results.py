@@ -6,7 +6,7 @@ from benchmark.reporting.groups import Group
 from benchmark.reporting.intervals import estimate
 from benchmark.reporting.summaries import scores, task_table
 
-from .baselines import BASELINES, Baseline
+from .baselines import BASELINES, CONTROL, Baseline
 from .published_runs import RESULTS, load, mean, percents
 
 # Digests of mtppo_mt.py that differ only in the average of the weights, which `plain` has off.
@@ -19,7 +19,6 @@ def all_seeds(baseline: Baseline) -> Group:
 
 
 def published_baselines() -> list[Group]:
-    """Plain MT-SAC on MT10 comes first."""
     return [all_seeds(each) for each in BASELINES if (RESULTS / each.script / each.folder).is_dir()]
 
 
@@ -32,30 +31,30 @@ def cost(group: Group) -> list[Cell]:
 
 
 def against(group: Group, baseline: Group) -> list[Cell]:
-    if group is baseline or group.tasks != baseline.tasks:
+    if group.label == baseline.label or group.tasks != baseline.tasks:
         return [None, None]
     gap = paired_estimate(difference, scores(group), scores(baseline))
     return [gap, verdict(gap, scores(group), scores(baseline))]
 
 
 def baseline_tables() -> dict[str, Table]:
-    groups, opening = published_baselines(), ["Benchmark", "Method", "Success (%)"]
+    groups, control, opening = published_baselines(), all_seeds(CONTROL), ["Benchmark", "Method", "Success (%)"]
     details: list[list[Cell]] = [
         [
             *summary(group),
             percents([result["success"] for result in group.results]),
-            *against(group, groups[0]),
+            *against(group, control),
             ", ".join(f"{count:,}" for count in group.config["run"]["parameters"].values()),
             *cost(group),
         ]
         for group in groups
     ]
-    columns = ["By seed (%)", "Against MT-SAC (points)", "Verdict", "Parameters: policy, critic", "Steps", "Core-minutes"]
+    columns = ["By seed (%)", "Over control (points)", "Verdict", "Parameters: policy, critic", "Steps", "Core-minutes"]
     return {
         "plain-headline": Table(
             [*opening, "Seeds", "Steps", "Core-minutes"],
             [[*summary(group), len(group.runs), *cost(group)] for group in groups],
         ),
         "plain-scores": Table([*opening, *columns], details),
-        "plain-tasks": task_table([group for group in groups if group.tasks == groups[0].tasks]),
+        "plain-tasks": task_table([group for group in groups if group.tasks == control.tasks]),
     }

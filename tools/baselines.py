@@ -1,4 +1,4 @@
-"""Trains the baselines under published conditions, and compares them with plain MT-SAC: `make baselines`.
+"""Trains the baselines under published conditions, and compares them with MT-SAC at the variants' settings: `make baselines`.
 
 Run it again to resume. Its arguments go to every launch, as in `make baselines ARGS="--dry-run"`.
 """
@@ -14,7 +14,7 @@ from cleanmeta.template import usable_cores
 
 ROOT = Path(__file__).resolve().parents[1]
 OUT = ROOT / "runs" / "baselines"
-STEPS_PER_CORE_HOUR = 4.1e6  # the mean over these methods, roughly, on a server's core
+STEPS_PER_CORE_HOUR = 4.4e6  # the mean over these methods, roughly, on a server's core
 
 
 class Baseline(NamedTuple):
@@ -33,8 +33,11 @@ class Baseline(NamedTuple):
 
 
 ARCHITECTURES = {"multihead": "Multi-head SAC", "soft-modules": "Soft Modules", "paco": "PaCo", "moore": "MOORE"}
+# It differs from each variant in the method alone.
+CONTROL = Baseline("MT-SAC, control", "mtsac_mt", "plain-mt10-control", "--preset plain --steps-per-update 40")
 MT10 = [
     Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain"),
+    CONTROL,
     *(
         Baseline(method, "mtsac_variants_mt", f"plain-mt10/{name}", f"--architecture {name}")
         for name, method in ARCHITECTURES.items()
@@ -65,7 +68,7 @@ def main(options: list[str]) -> None:
     for each in BASELINES:
         tool("launch.py", each.script, "--seeds", f"1-{each.seeds}", "--out", each.path, *options, "--", *each.flags.split())
     if "--dry-run" not in options:
-        tool("report.py", *(each.path for each in BASELINES), "--baseline", MT10[0].path, "--out", OUT / "report")
+        tool("report.py", *(each.path for each in BASELINES), "--baseline", CONTROL.path, "--out", OUT / "report")
 
 
 if __name__ == "__main__":
