@@ -33,7 +33,7 @@ class Baseline(NamedTuple):
 
 
 ARCHITECTURES = {"multihead": "Multi-head SAC", "soft-modules": "Soft Modules", "paco": "PaCo", "moore": "MOORE"}
-# It differs from each variant in the method alone.
+# The variants update at this rate.
 CONTROL = Baseline("MT-SAC, control", "mtsac_mt", "plain-mt10-control", "--preset plain --steps-per-update 40")
 MT10 = [
     Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain"),
