@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 import pytest
-from conftest import ROOT, call
+from helpers import ROOT, call
 from test_report import write_run
 
 from benchmark import launch, report

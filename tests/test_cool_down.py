@@ -1,7 +1,7 @@
 """--cool-down, in both PPO scripts."""
 
 import pytest
-from conftest import learned, train_with
+from helpers import learned, train_with
 
 from cleanmeta import mtppo_mt, te_ppo_mt50
 

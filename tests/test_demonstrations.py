@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from conftest import ROOT, call, contents, read_config
+from helpers import ROOT, call, contents, read_config
 
 from benchmark import demonstrations
 from benchmark.common.stock import stock_env

@@ -10,7 +10,7 @@ import metaworld
 import mujoco
 import numpy as np
 import pytest
-from conftest import SCRIPT, TINY, tool, train_meta_rl
+from helpers import SCRIPT, TINY, tool, train_meta_rl
 from PIL import Image
 
 from benchmark import evaluate

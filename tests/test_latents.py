@@ -5,7 +5,7 @@ import json
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, call, learned, train_with
+from helpers import ROOT, call, learned, train_with
 
 from benchmark import embeddings, transfer
 from benchmark.latents.controls import neighbours

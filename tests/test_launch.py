@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from conftest import ROOT, SCRIPT, tool, wait_for
+from helpers import ROOT, SCRIPT, tool, wait_for
 
 from benchmark import launch
 from benchmark.common.files import script_hash

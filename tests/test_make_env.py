@@ -9,7 +9,7 @@ import metaworld
 import numpy as np
 import pytest
 import torch
-from conftest import edited_copy, every_script, learned, read_config, read_evals, train, train_with
+from helpers import edited_copy, every_script, learned, read_config, read_evals, train, train_with
 from metaworld import env_dict
 
 from cleanmeta import mtsac_mt as sac

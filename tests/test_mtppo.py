@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import (
+from helpers import (
     compile_and_count_graphs,
     last_gradient,
     learned,

@@ -11,7 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, compile_and_count_graphs, last_gradient, learned, needs_cuda, score_on_stock_metaworld, train
+from helpers import ROOT, compile_and_count_graphs, last_gradient, learned, needs_cuda, score_on_stock_metaworld, train
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import mtsac_mt as sac

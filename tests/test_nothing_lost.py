@@ -8,7 +8,7 @@ import stat
 
 import pytest
 import torch
-from conftest import TINY, contents, learned, train
+from helpers import TINY, contents, learned, train
 
 from cleanmeta import mtsac_mt as sac
 

@@ -4,7 +4,7 @@ import importlib
 
 import pytest
 import torch
-from conftest import learned, train
+from helpers import learned, train
 
 from cleanmeta import mtppo_mt, mtsac_mt, mtsac_variants_mt, template
 from tools import baselines

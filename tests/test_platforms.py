@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import gymnasium
 import pytest
 import torch
-from conftest import ROOT, TINY, TINY_META_RL, every_script, learned, train_with
+from helpers import ROOT, TINY, TINY_META_RL, every_script, learned, train_with
 from pretend_gpu import CUDA, PretendGpu, on_gpu, tensors
 
 from cleanmeta import mtsac_mt as sac

@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from conftest import ROOT, TINY, TINY_META_RL, TINY_PPO, learned, read_config, read_evals, train
+from helpers import ROOT, TINY, TINY_META_RL, TINY_PPO, learned, read_config, read_evals, train
 
 from benchmark.reporting.groups import group_runs
 from benchmark.reporting.runs import find_runs

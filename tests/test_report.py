@@ -8,7 +8,7 @@ import shutil
 
 import numpy as np
 import pytest
-from conftest import tool
+from helpers import tool
 
 from benchmark.common.errors import UserError
 from benchmark.common.scripts import FORMAT_1_HASHES

@@ -9,7 +9,7 @@ import shutil
 import metaworld
 import numpy as np
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2

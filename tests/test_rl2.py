@@ -5,7 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
-from conftest import compile_and_count_graphs, needs_cuda, train_meta_rl
+from helpers import compile_and_count_graphs, needs_cuda, train_meta_rl
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import rl2_transformer_ml as rl2

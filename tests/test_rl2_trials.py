@@ -9,7 +9,7 @@ import metaworld
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, learned, train_meta_rl
+from helpers import ROOT, learned, train_meta_rl
 from metaworld.evaluation import Timestep, metalearning_evaluation
 
 from benchmark.common.stock import stock_env

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from conftest import SCRIPT, TINY, contents, every_script, learned, read_evals, start, train, train_with, wait_for
+from helpers import SCRIPT, TINY, contents, every_script, learned, read_evals, start, train, train_with, wait_for
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cleanmeta import mtsac_mt as sac

@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Literal
 
 import pytest
-from conftest import TINY, edited_copy, every_script, read_config
+from helpers import TINY, edited_copy, every_script, read_config
 
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import template

@@ -9,7 +9,7 @@ import warnings
 import metaworld
 import numpy as np
 import pytest
-from conftest import ROOT
+from helpers import ROOT
 from metaworld.policies import ENV_POLICY_MAP
 from metaworld.utils import reward_utils
 from scipy.spatial.transform import Rotation

@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from conftest import ROOT, SCRIPT, TINY, learned, read_evals, train, wait_for
+from helpers import ROOT, SCRIPT, TINY, learned, read_evals, train, wait_for
 
 pytestmark = pytest.mark.slurm
 LONG = "--total-timesteps", "24000", "--eval-every", "800", "--checkpoint-seconds", "9999"

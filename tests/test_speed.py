@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import gymnasium
 import pytest
-from conftest import ROOT, SCRIPT, TINY
+from helpers import ROOT, SCRIPT, TINY
 
 from benchmark import speed
 from benchmark.evaluating.loading import import_script

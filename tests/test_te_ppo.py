@@ -7,7 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from conftest import (
+from helpers import (
     TINY_PPO,
     compile_and_count_graphs,
     last_gradient,

@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY_ON_POLICY, edited_copy, learned, read_config, train_with
+from helpers import ROOT, TINY_ON_POLICY, edited_copy, learned, read_config, train_with
 
 from cleanmeta import template
 

@@ -6,7 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from conftest import ROOT, TINY, edited_copy, every_script, learned, read_config, train, train_with
+from helpers import ROOT, TINY, edited_copy, every_script, learned, read_config, train, train_with
 
 from benchmark.reporting.output import report
 from cleanmeta import mtppo_mt, template

@@ -5,7 +5,7 @@ import json
 import shutil
 
 import pytest
-from conftest import ROOT, SCRIPT, TINY, train
+from helpers import ROOT, SCRIPT, TINY, train
 from PIL import Image
 from test_evaluate_and_video import backend, score  # noqa: F401
 from test_launch import run_sh  # noqa: F401

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from conftest import TINY, TINY_RUNS, contents, edited_copy, every_script, read_config, train
+from helpers import TINY, TINY_RUNS, contents, edited_copy, every_script, read_config, train
 
 from cleanmeta import mtsac_mt as sac
 
