@@ -33,11 +33,10 @@ class Baseline(NamedTuple):
 
 
 ARCHITECTURES = {"multihead": "Multi-head SAC", "soft-modules": "Soft Modules", "paco": "PaCo", "moore": "MOORE"}
-# The variants update at this rate.
-CONTROL = Baseline("MT-SAC, control", "mtsac_mt", "plain-mt10-control", "--preset plain --steps-per-update 40")
+CONTROL = Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain")
 MT10 = [
-    Baseline("MT-SAC", "mtsac_mt", "plain-mt10", "--preset plain"),
     CONTROL,
+    Baseline("MT-SAC, double updates", "mtsac_mt", "plain-mt10-double-updates", "--preset plain --steps-per-update 20"),
     *(
         Baseline(method, "mtsac_variants_mt", f"plain-mt10/{name}", f"--architecture {name}")
         for name, method in ARCHITECTURES.items()

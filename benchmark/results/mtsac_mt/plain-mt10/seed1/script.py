@@ -211,10 +211,7 @@ def preset_settings(preset: str, num_tasks: int) -> dict[str, Any]:
     if preset == "plain":  # the published conditions, at a size for a CPU
         settings |= dict(total_timesteps=2_000_000, episode_length=500, eval_every=200_000, features="raw", whiten=True)
         settings |= dict(action_repeat=1, noise_correlation=0.0, focus=0.0, borrow=0.0, rescue=False, n_step=5, average_over=1)
-        if many:
-            settings |= dict(total_timesteps=6_000_000, envs_per_task=1, eval_every=1_000_000, batch_size=400)
-        else:
-            settings |= dict(steps_per_update=20)
+        settings |= dict(total_timesteps=6_000_000, envs_per_task=1, eval_every=1_000_000, batch_size=400) if many else {}
     return settings
 
 
@@ -2006,7 +2003,7 @@ class LogBook:
         self.bar.update(env_steps - self.bar.n)
         if self.bar.disable and (now := time.monotonic()) - self.printed_at > 10:
             speed = (env_steps - self.began[1]) / (now - self.began[0])
-            left = tqdm.format_interval(max(self.bar.total - env_steps, 0) / speed)  # the last round passes the budget
+            left = tqdm.format_interval((self.bar.total - env_steps) / speed)
             pace = f"{speed:,.0f} steps/s | {left} left" if self.printed_at else "started"
             print(f"step {env_steps:,} of {self.bar.total:,} | {pace} | {self.latest}", flush=True)
             self.printed_at = now
