@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from cleanmeta.template import RUN_FILES
-
 from .errors import UserError
-from .files import LAUNCH_LOG, LAUNCH_RECORD, DamagedFile, read_object
+from .files import LAUNCH_LOG, LAUNCH_RECORD, RUN_FILES, DamagedFile, read_object
 
 
 def check_json_output(path: Path, is_ours: Callable[[dict[str, Any]], bool]) -> None:
@@ -25,12 +24,10 @@ def check_json_output(path: Path, is_ours: Callable[[dict[str, Any]], bool]) -> 
         raise UserError(f"cannot write {path}; give --json another place")
     if not path.is_file() or path.stat().st_size == 0:
         return
-    try:
-        replaceable = is_ours(read_object(path))
-    except DamagedFile:
-        replaceable = False
-    if not replaceable:
-        raise UserError(f"{path} is not an output of this tool, and would be replaced; move it, or give --json another name")
+    with suppress(DamagedFile):
+        if is_ours(read_object(path)):
+            return
+    raise UserError(f"{path} is not an output of this tool, and would be replaced; move it, or give --json another name")
 
 
 def write_json(path: Path, content: dict[str, Any]) -> None:

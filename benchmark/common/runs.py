@@ -1,124 +1,165 @@
-"""A run's config.json, checked as far as the tools rely on it."""
+"""A run's config.json and evaluations, checked as far as the tools rely on them. Other keys are kept as they are."""
 
+import shlex
 from pathlib import Path
-from typing import Any
+from statistics import fmean
+from typing import Annotated, Any, Self
 
-from cleanmeta.template import CONFIG, GOALS_PER_TASK, RUN_FORMAT
+from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from .errors import UserError, shortened
-from .files import DamagedFile, is_list_of, read_object
-from .flags import HIGHEST_SEED
+from .files import CONFIG, DamagedFile, read_object, validated
 
-MOST_EPISODES = 1000  # in a meta-RL trial
-SPLITS = "train", "test"  # in a meta-RL evaluation, each holds success, by_task and by_episode
-# What published work uses, and what a config that lacks these settings means.
-STANDARD_SETTINGS = {"reward_function_version": "v2", "train_goals": GOALS_PER_TASK}
-
-
-def ill_typed(config: dict[str, Any]) -> list[str]:
-    about = config["run"]
-    versions = about.get("code", [])
-    valid = {
-        "benchmark": isinstance(config["benchmark"], str),
-        "seed": isinstance(config.get("seed", 0), int),
-        "goal_seed": isinstance(config.get("goal_seed", 0), int) and 0 <= config.get("goal_seed", 0) <= HIGHEST_SEED,
-        "k": config.get("k", 1) in range(1, MOST_EPISODES + 1),
-        "tasks": is_list_of(config.get("tasks") or [], str),
-        "run.train_tasks": is_list_of(about["train_tasks"], str),
-        "run.test_tasks": is_list_of(about.get("test_tasks") or [], str),
-        "run.script": isinstance(about.get("script", ""), str) and "\0" not in about.get("script", ""),
-        "run.script_sha256": isinstance(about.get("script_sha256"), str | None),
-        "run.departures": isinstance(about.get("departures", {}), dict),
-        "run.method": isinstance(about.get("method", {}), dict),
-        "run.parent": isinstance(about.get("parent"), dict | None),
-        "run.code": is_list_of(versions, dict) and all(isinstance(entry.get("sha256"), str | None) for entry in versions),
-    }
-    return [name for name, is_valid in valid.items() if not is_valid]
+RUN_FORMAT = 2
+GOALS_PER_TASK = 50
+SPLITS = "train", "test"
+# A resumed run may change the free settings. Of these, only the result settings can change its score.
+RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
+FREE_SETTINGS = RESULT_SETTINGS | {"config", "run_dir", "exp_name", "checkpoint_seconds", "eval_every", "eval_goals"}
+FREE_SETTINGS |= {"device", "compile", "num_workers", "torch_threads", "track", "wandb_project_name", "wandb_entity"}
+Rate = Annotated[float, Field(ge=0, le=1)]
+Trial = Annotated[list[Rate], Field(max_length=1000)]  # success in each episode
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+class Open(BaseModel, extra="allow", strict=True):
+    __pydantic_extra__: dict[str, JsonValue]  # which also limits how deeply they nest
+
+
+class Lineage(Open):
+    train_tasks: list[str] = []
+    parent: "Parent | None" = None
+
+    def ancestors(self) -> list["Parent"]:
+        """The runs that a warm start descends from, nearest first."""
+        return [self.parent, *self.parent.ancestors()] if self.parent else []
+
+    def trained_tasks(self) -> set[str]:
+        """Those that the run or any ancestor trained on. No other task may be called unseen."""
+        return {task for run in [self, *self.ancestors()] for task in run.train_tasks}
+
+
+class Parent(Lineage):
+    path: str = ""
+    env_steps: int | None = None
+    policy_sha256: str | None = None
+    benchmark: str | None = None
+    goal_seed: int | None = None
+    train_goals: int | str | None = None
+
+
+class Stage(Open):
+    """What trained a run, from the start or from a resume on."""
+
+    sha256: str | None = None
+    environment: str | None = None
+    training_environment: str | None = None
+    versions: dict[str, str | None] = {}
+
+
+class Record(Stage, Lineage):
+    """What a script writes under `run`."""
+
+    id: str | None = None
+    script: str = ""
+    script_sha256: str | None = None
+    train_tasks: list[str]
+    test_tasks: list[str] = []
+    goals_sha256: str | None = None
+    environment_sha256: str | None = None
+    repeatable: bool = True
+    departures: dict[str, JsonValue] = {}
+    method: dict[str, JsonValue] = {}
+    code: list[Stage] = []
+
+    def history(self, name: str) -> list[str]:
+        """Each changed `environment` or `training_environment` that the run has had."""
+        descriptions = [getattr(stage, name) for stage in [*self.code, self]]
+        return list(dict.fromkeys(filter(None, descriptions)))
+
+
+class Config(Open):
+    benchmark: str
+    exp_name: str = "run"
+    preset: str = ""
+    seed: int = 0
+    goal_seed: int = Field(42, ge=0, le=2**32 - 2)
+    tasks: list[str] = []
+    reward_function_version: str = "v2"
+    train_goals: int | str = GOALS_PER_TASK
+    run: Record
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        return {name: value for name, value in self if name != "run"}
+
+    def conditions(self) -> list[str]:
+        """Where the run's training leaves the benchmark as published. These are named beside its results."""
+        named = {
+            "warm start": self.run.parent,
+            "goal shown": self.settings.get("show_goal"),
+            "changed make_env": self.run.history("environment"),
+            "changed training_env": self.run.history("training_environment"),
+            f"{shortened(self.reward_function_version)} rewards": self.reward_function_version != "v2",
+            f"{shortened(self.train_goals)} training goals": self.train_goals not in (1, GOALS_PER_TASK),
+            "1 training goal": self.train_goals == 1,
+        }
+        return [name for name, applies in named.items() if applies]
+
+    def preset_summary(self) -> str:
+        summary = shortened(self.preset)
+        if self.settings.get("rescue"):  # it learns from the success flag
+            summary += " with rescue"
+        if self.run.departures:
+            summary += f", departing in {shortened(', '.join(self.run.departures), 200)}"
+        return summary
+
+
+class Scores(Open):
+    """A multi-task evaluation, or one split of a meta-RL one."""
+
+    success: Rate
+    by_task: dict[str, Rate] = Field(min_length=1, max_length=200)
+    by_episode: Trial = []
+    by_task_and_episode: dict[str, Trial] = {}
+    protocol: str = ""
+
+    @model_validator(mode="after")
+    def check_trials(self) -> Self:
+        lengths = {task: len(trial) for task, trial in self.by_task_and_episode.items()}
+        if lengths and lengths != dict.fromkeys(self.by_task, len(self.by_episode)):
+            raise ValueError("by_task_and_episode must hold every task and episode")
+        return self
+
+    def restricted(self, tasks: list[str]) -> "Scores":
+        """The success rates, as if only these tasks had been played."""
+        by_task = {task: self.by_task[task] for task in tasks}
+        trials = {task: trial for task, trial in self.by_task_and_episode.items() if task in by_task}
+        by_episode = [fmean(episode) for episode in zip(*trials.values(), strict=True)]
+        success = fmean(by_task.values())
+        return Scores(
+            success=success, by_task=by_task, by_episode=by_episode, by_task_and_episode=trials, protocol=self.protocol
+        )
+
+
+class Evaluation(Scores):
+    """A line of evals.jsonl, or result.json. Only meta-RL has splits."""
+
+    env_steps: int = Field(ge=0, le=10**18)
+    wall_seconds: float = Field(ge=0, le=1e18)
+    train: Scores | None = None
+    test: Scores | None = None
+
+
+def read_config(folder: Path) -> Config:
     path = folder / CONFIG
     if not path.is_file():
         raise UserError(f"{folder} is not a run folder: it has no {CONFIG}; give the folder of one seed")
-    config = read_object(path)
-    about = config.get("run")
-    if not isinstance(about, dict) or not isinstance(about.get("train_tasks"), list) or "benchmark" not in config:
-        raise DamagedFile(f"{path} lacks benchmark or run.train_tasks")
-    if not isinstance(about.get("format"), int) or about["format"] > RUN_FORMAT:
-        found = shortened(about.get("format"))
-        raise DamagedFile(f"{path} has format {found}, and this cleanmeta reads up to {RUN_FORMAT}; upgrade it")
-    if names := ill_typed(config):
-        raise DamagedFile(f"{path} has no valid {names[0]}")
-    return config
-
-
-def is_meta_rl(config: dict[str, Any]) -> bool:
-    return config["benchmark"].startswith("ml")
-
-
-def changed_environments(config: dict[str, Any]) -> list[str]:
-    """Describes each changed `make_env` that the run has had."""
-    about = config["run"]
-    descriptions = [entry.get("environment") for entry in [*about.get("code", []), about]]
-    return list(dict.fromkeys(str(description) for description in descriptions if description))
-
-
-def conditions(config: dict[str, Any]) -> list[str]:
-    """Where a run's training leaves the benchmark as published. These are named beside its results."""
-    settings, named = STANDARD_SETTINGS | config, []
-    if config.get("init_from") or config["run"].get("parent"):
-        named.append("warm start")
-    if config.get("show_goal"):
-        named.append("goal shown")
-    if changed_environments(config):
-        named.append("changed make_env")
-    if settings["reward_function_version"] != STANDARD_SETTINGS["reward_function_version"]:
-        named.append(f"{shortened(settings['reward_function_version'])} rewards")
-    if settings["train_goals"] != STANDARD_SETTINGS["train_goals"]:
-        named.append(f"{shortened(settings['train_goals'])} training goal" + ("" if settings["train_goals"] == 1 else "s"))
-    return named
-
-
-def method_words(config: dict[str, Any]) -> list[str]:
-    """Which of its script's methods a run used, such as multihead and pcgrad."""
-    return [name if value is True else str(value) for name, value in config["run"].get("method", {}).items() if value]
-
-
-def ancestry(config: dict[str, Any]) -> str:
-    """The runs that a warm start descends from, nearest first."""
-    parent, steps = config["run"].get("parent"), []
-    while isinstance(parent, dict):
-        trained = f"{parent['env_steps']:,} steps" if isinstance(parent.get("env_steps"), int) else "unfinished"
-        steps.append(f"from {shortened(parent.get('path'), 200)} ({trained})")
-        parent = parent.get("parent")
-    return ", itself ".join(steps)
-
-
-def preset_summary(config: dict[str, Any]) -> str:
-    if "preset" not in config:
-        return ""
-    preset, departures = shortened(config["preset"]), config["run"].get("departures")
-    preset += " with rescue" if config.get("rescue") else ""  # it learns from the success flag
-    if departures is None:
-        return f"{preset} (departures not recorded)"
-    return f"{preset}, departing in {shortened(', '.join(departures), 200)}" if departures else preset
-
-
-def unseen_tasks(config: dict[str, Any]) -> list[str]:
-    """The test tasks that are not training tasks, where only some are: ML25 has basketball in both splits."""
-    test_tasks = config["run"].get("test_tasks") or []
-    unseen = [task for task in test_tasks if task not in config["run"]["train_tasks"]]
-    return unseen if unseen != test_tasks else []
-
-
-def restricted(scores: dict[str, Any], tasks: list[str]) -> dict[str, Any]:
-    """One split's scores, as if it held only these tasks."""
-    tables = [name for name in ("by_task", "return_by_task", "by_task_and_episode") if name in scores]
-    kept: dict[str, Any] = {name: {task: scores[name][task] for task in tasks} for name in tables}
-    kept["success"] = sum(kept["by_task"].values()) / len(tasks)
-    if "return_by_task" in kept:
-        kept["return"] = round(sum(kept["return_by_task"].values()) / len(tasks), 2)
-    if "by_episode" in scores:
-        episodes = zip(*kept.get("by_task_and_episode", {}).values(), strict=True)
-        kept["by_episode"] = [sum(episode) / len(tasks) for episode in episodes]
-    return scores | kept
+    content = read_object(path)
+    match content:
+        case {"run": {"format": int(found)}} if found > RUN_FORMAT:
+            raise DamagedFile(f"{path} has format {shortened(found)}, and this cleanmeta reads {RUN_FORMAT}; update cleanmeta")
+        case {"run": {"format": int(found)}} if found < RUN_FORMAT:
+            raise UserError(f"{folder} has an older format; run: python benchmark/upgrade.py {shlex.quote(str(folder))}")
+        case {"run": {"format": int()}}:
+            return validated(Config, content, path)
+    raise DamagedFile(f"{path} has no valid run.format")
