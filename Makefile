@@ -47,7 +47,7 @@ results: $(READY)
 	$(BIN)/python -m tools.results
 
 baselines: $(READY)
-	$(BIN)/python -m tools.baselines $(ARGS)
+	$(BIN)/python -m benchmark.baselines $(ARGS)
 
 speed: $(READY)
 	$(BIN)/python benchmark/speed.py $(ARGS)

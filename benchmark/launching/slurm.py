@@ -2,63 +2,45 @@
 
 import getpass
 import json
-import math
 import os
-import re
 import shlex
-import shutil
 import signal
 import subprocess
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from ..common.errors import UserError, shortened
+import submitit
+
+from ..common.errors import UserError
 from ..common.files import read_object
-from .jobs import Job
-from .progress import Progress
-from .signals import catch_signals, existing_signals
-
-LONGEST_MINUTES = 365 * 24 * 60
-STOP_CODES = {code for number in existing_signals("SIGTERM", "SIGUSR2") for code in (-number, 128 + number)}
+from .jobs import Job, catch_signals
 
 
+@dataclass
 class Trainer:
     """What an array task runs. Slurm signals the script directly; this waits for it to save."""
 
-    def __init__(self, job: Job) -> None:
-        self.job, self.pid = job, 0
+    job: Job
+    cores: int
+    pid: int = 0
 
     def __call__(self) -> None:
-        process = self.job.start(env=os.environ | {"PYTHONUNBUFFERED": "1"})
+        process = self.job.start(self.cores)
         self.pid = process.pid
         code = process.wait()
-        self.job.record_exit(code, asked_to_stop=code in STOP_CODES)
+        self.job.record_exit(code, asked_to_stop=abs(code) % 128 in (signal.SIGTERM, signal.SIGUSR2))
 
     def checkpoint(self) -> Any:
         """submitit calls this from its handler for the time limit's warning, and then requeues the job."""
-        from submitit.helpers import DelayedSubmission
-
         if self.pid:
             with suppress(ProcessLookupError, ChildProcessError):
                 os.kill(self.pid, signal.SIGTERM)
                 os.waitpid(self.pid, 0)  # not Popen.wait, whose lock the interrupted call holds
         self.job.record("stopped")
-        return DelayedSubmission(Trainer(self.job))
-
-
-def minutes(text: str) -> int:
-    """Minutes, or Slurm's [DAYS-]HOURS:MINUTES:SECONDS."""
-    total = 0
-    if re.fullmatch(r"\d{1,9}", text):
-        total = int(text)
-    elif clock := re.fullmatch(r"(?:(\d{1,9})-)?(\d{1,9}):(\d{1,9}):(\d{1,9})", text):
-        days, hours, whole_minutes, seconds = map(int, clock.groups("0"))
-        total = (days * 24 + hours) * 60 + whole_minutes + math.ceil(seconds / 60)
-    if not 1 <= total <= LONGEST_MINUTES:
-        raise UserError(f"--time must be minutes or [DAYS-]HH:MM:SS, from a minute to a year, not {shortened(text)!r}")
-    return total
+        return submitit.helpers.DelayedSubmission(Trainer(self.job, self.cores))
 
 
 def queued_states() -> dict[str, str]:
@@ -73,8 +55,6 @@ def queued_states() -> dict[str, str]:
 
 
 def submit(jobs: list[Job], folder: Path, options: dict[str, Any]) -> dict[str, str]:
-    import submitit
-
     executor = submitit.SlurmExecutor(folder, max_num_timeout=10_000)
     package_root = Path(__file__).resolve().parents[__name__.count(".")]  # the task unpickles this module by name
     executor.update_parameters(
@@ -88,42 +68,31 @@ def submit(jobs: list[Job], folder: Path, options: dict[str, Any]) -> dict[str, 
     for job in jobs:
         job.record("waiting")
     try:
-        submitted = executor.submit_array([Trainer(job) for job in jobs])
+        submitted = executor.submit_array([Trainer(job, options["cpus_per_task"]) for job in jobs])
     except submitit.core.utils.FailedJobError as error:
         raise UserError(f"Slurm refused the job: {str(error).strip()}") from None
     return {job.name: task.job_id for job, task in zip(jobs, submitted, strict=True)}
 
 
-def run_on_slurm(jobs: list[Job], progress: Progress, out: Path, options: dict[str, Any]) -> int:
+def run_on_slurm(jobs: list[Job], out: Path, options: dict[str, Any]) -> int:
     """Returns the signal that stopped the launch, or 0. If the launcher dies the jobs go on, and a new one follows them."""
-    if not shutil.which("sbatch"):
-        raise UserError("--launcher slurm needs sbatch on PATH; run it on a cluster's login node")
-    try:
-        import submitit  # noqa: F401
-    except ImportError:
-        raise UserError("--launcher slurm needs submitit: pip install submitit") from None
-    id_file, queue = out / "slurm" / "jobs.json", queued_states()
+    id_file = out / "slurm" / "jobs.json"
+    queue = queued_states()
     ids = read_object(id_file) if id_file.exists() else {}
     with catch_signals("SIGINT", "SIGTERM") as stop:
         if unsubmitted := [job for job in jobs if ids.get(job.name) not in queue]:
             ids |= submit(unsubmitted, id_file.parent, options)
             id_file.write_text(json.dumps(ids, indent=2) + "\n")
-        print(f"Slurm jobs {', '.join(ids[job.name] for job in jobs)}; their own logs are in {id_file.parent}", flush=True)
-        cancelled = False
-        while True:
-            queue = queued_states()
-            states = {job.name: queue[ids[job.name]].lower() for job in jobs if ids[job.name] in queue}
-            if not states:
-                break
-            if stop and not cancelled:
-                cancelled = (
-                    subprocess.run(["scancel", *(ids[name] for name in states)], start_new_session=True).returncode == 0
-                )
+        ours = [ids[job.name] for job in jobs]
+        print(f"Slurm jobs {', '.join(ours)}; their own logs are in {id_file.parent}", flush=True)
+        while states := {name: state for name, state in queued_states().items() if name in ours}:
+            if stop:
+                subprocess.run(["scancel", "--quiet", *states], start_new_session=True)
             for job in jobs:
-                progress.show(job, states.get(job.name) or job.status())
+                job.show(states.get(ids[job.name], job.status()).lower())
             time.sleep(1 if stop else 5)
     for job in jobs:
         if job.status() in ("waiting", "running") or (job.status() == "stopped" and not stop):  # killed, or cancelled
             job.record("stopped" if stop else "failed")
-        progress.show(job, job.status())
+        job.show(job.status())
     return stop[0] if stop else 0

@@ -1,0 +1,32 @@
+"""A clone is small, and its published runs still name their code."""
+
+import hashlib
+import subprocess
+
+import pytest
+from helpers import ROOT, read_config
+
+RUNS = [path.parent for path in sorted((ROOT / "benchmark/results").rglob("config.json"))]
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="needs a clone")
+
+
+def git(*arguments):
+    return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout
+
+
+def test_the_tracked_files_take_at_most_20_megabytes():
+    paths = [ROOT / name for name in git("ls-files", "-z").decode().split("\0")]
+    assert sum(path.stat().st_size for path in paths if path.is_file()) <= 20_000_000
+
+
+def test_each_published_run_names_a_commit_that_holds_its_code():
+    if git("rev-parse", "--is-shallow-repository").strip() == b"true":
+        pytest.skip("needs the history")
+    assert RUNS
+    for run in RUNS:
+        record = read_config(run)["run"]
+        in_its_folder = record["commit"].startswith("6b67535")
+        path = f"{run.relative_to(ROOT).as_posix()}/script.py" if in_its_folder else f"cleanmeta/{record['script']}"
+        digest = hashlib.sha256(git("show", f"{record['commit']}:{path}")).hexdigest()
+        assert record["script_sha256"] in (digest, None), run  # the oldest runs recorded no hash
+        assert not (run / "script.py").exists()
