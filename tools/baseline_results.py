@@ -1,60 +1,43 @@
-"""The tables of the runs under published conditions."""
+"""The tables of the plain preset."""
 
 from benchmark.common.tables import Cell, Table
-from benchmark.reporting.comparison import difference, paired_estimate, verdict
+from benchmark.reporting.comparison import verdict
 from benchmark.reporting.groups import Group
-from benchmark.reporting.intervals import estimate
-from benchmark.reporting.summaries import scores, task_table
+from benchmark.reporting.intervals import difference, mean
+from benchmark.reporting.summaries import by_seed, task_table
 
-from .baselines import BASELINES, CONTROL, Baseline
-from .published_runs import RESULTS, load, mean, percents
+from .published_runs import load, millions, minutes
 
-# Digests of mtppo_mt.py that differ only in the average of the weights, which `plain` has off.
-SAME_TRAINING = {"0c2ab37d", "a81da298"}
-
-
-def all_seeds(baseline: Baseline) -> Group:
-    (group,) = load(baseline.script, baseline.folder, same_training=SAME_TRAINING)
-    return Group(group.settings, group.runs, baseline.method)
-
-
-def published_baselines() -> list[Group]:
-    return [all_seeds(each) for each in BASELINES if (RESULTS / each.script / each.folder).is_dir()]
-
-
-def summary(group: Group) -> list[Cell]:
-    return [group.settings["benchmark"].upper(), group.label, estimate(scores(group))]
+VARIANTS = "mtsac_variants_mt/plain-mt10"
+SAC_ROWS = {  # each one's folder, and the row that differs from it in one thing
+    "MT-SAC": ("mtsac_mt/plain-mt10", None),
+    "Multi-head SAC": (f"{VARIANTS}/multihead", "MT-SAC"),
+    "Soft Modules": (f"{VARIANTS}/soft-modules", "MT-SAC"),
+    "PaCo": (f"{VARIANTS}/paco", "MT-SAC"),
+    "MOORE": (f"{VARIANTS}/moore", "MT-SAC"),
+    "Multi-head SAC with PCGrad": (f"{VARIANTS}/pcgrad", "Multi-head SAC"),
+    "MT-SAC, twice the updates": ("mtsac_mt/plain-mt10-double-updates", "MT-SAC"),
+}
+OTHER_ROWS = {"MT-PPO on MT10": "mtppo_mt/plain-mt10", "MT-SAC on MT50": "mtsac_mt/plain-mt50"}
+COLUMNS = ["Method", "Success (%)", "By seed (%)", "Steps", "Core-minutes", "Parameters: policy, critic"]
 
 
-def cost(group: Group) -> list[Cell]:
-    return [f"{mean(group, 'env_steps') / 1e6:.1f}M", round(mean(group, "wall_seconds") / 60)]
-
-
-def against(group: Group, baseline: Group) -> list[Cell]:
-    if group.label == baseline.label or group.tasks != baseline.tasks:
-        return [None, None]
-    gap = paired_estimate(difference, scores(group), scores(baseline))
-    return [gap, verdict(gap, scores(group), scores(baseline))]
+def cells(group: Group) -> list[Cell]:
+    parameters = ", ".join(f"{count:,}" for count in dict(group.config.run)["parameters"].values())
+    return [group.label, mean(group.scores()), by_seed(group), millions(group), minutes(group), parameters]
 
 
 def baseline_tables() -> dict[str, Table]:
-    groups, control, opening = published_baselines(), all_seeds(CONTROL), ["Benchmark", "Method", "Success (%)"]
-    details: list[list[Cell]] = [
-        [
-            *summary(group),
-            percents([result["success"] for result in group.results]),
-            *against(group, control),
-            ", ".join(f"{count:,}" for count in group.config["run"]["parameters"].values()),
-            *cost(group),
-        ]
-        for group in groups
+    sac = {label: load(folder, label) for label, (folder, _) in SAC_ROWS.items()}
+    others = {label: load(folder, label) for label, folder in OTHER_ROWS.items()}
+    differences: list[list[Cell]] = [
+        [label, control, difference(sac[label].scores(), sac[control].scores()), verdict(sac[label], sac[control])]
+        for label, (_, control) in SAC_ROWS.items()
+        if control
     ]
-    columns = ["By seed (%)", "Over control (points)", "Verdict", "Parameters: policy, critic", "Steps", "Core-minutes"]
     return {
-        "plain-headline": Table(
-            [*opening, "Seeds", "Steps", "Core-minutes"],
-            [[*summary(group), len(group.runs), *cost(group)] for group in groups],
-        ),
-        "plain-scores": Table([*opening, *columns], details),
-        "plain-tasks": task_table([group for group in groups if group.tasks == control.tasks]),
+        "plain-scores": Table(COLUMNS, list(map(cells, sac.values()))),
+        "plain-differences": Table(["Method", "Control", "Difference (points)", "Verdict"], differences),
+        "plain-other-budgets": Table(COLUMNS, list(map(cells, others.values()))),
+        "plain-tasks": task_table([*sac.values(), others["MT-PPO on MT10"]]),
     }

@@ -1,42 +1,38 @@
 """Reads the runs in benchmark/results/."""
 
-from collections.abc import Set
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 from benchmark.reporting.groups import Group, group_runs
-from benchmark.reporting.runs import find_runs
+from benchmark.reporting.runs import Run, find_runs
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmark" / "results"
+SAME_TRAINING = {"0c2ab37d", "a81da298"}  # versions of mtppo_mt.py that differ only in an option that `plain` has off
 
 
-def load(script: str, *folders: str, same_training: Set[str] = frozenset()) -> list[Group]:
-    """One group for each folder of seeds. Their code may differ only among the digests in `same_training`."""
-    runs = find_runs([RESULTS / script / folder for folder in folders])
+def load(folder: str, label: str) -> Group:
+    """All the seeds in a folder, which must be one experiment."""
+    runs = find_runs([RESULTS / folder])
     groups = group_runs(runs)
-    if problems := [f"{run.folder}: {run.problem}" for run in runs if run.problem]:
+    problems = [f"{run.folder}: {run.problem}" for run in runs if run.problem]
+    if problems:
         raise ValueError("every published run must count:\n" + "\n".join(problems))
-    by_folder: dict[Path, list[Group]] = {}
-    for group in groups:
-        by_folder.setdefault(group.runs[0].folder.parent, []).append(group)
-    return [pooled(parts, same_training) if len(parts) > 1 else parts[0] for parts in by_folder.values()]
+    same_settings = all(group.settings | {"code": ""} == groups[0].settings | {"code": ""} for group in groups)
+    same_training = {group.settings["code"] for group in groups} <= SAME_TRAINING
+    if len(groups) > 1 and not (same_settings and same_training):
+        raise ValueError(f"the seeds in {folder} differ: {'; '.join(group.name for group in groups)}")
+    return replace(groups[0], runs=[run for group in groups for run in group.runs], label=label)
 
 
-def pooled(parts: list[Group], same_training: Set[str]) -> Group:
-    first, runs = parts[0], [run for part in parts for run in part.runs]
-    same_settings = all(part.settings | {"code": None} == first.settings | {"code": None} for part in parts)
-    digests = {run.config["run"].get("script_sha256", "")[:8] for run in runs}
-    if not (same_settings and digests <= same_training):
-        folder = runs[0].folder.parent.relative_to(RESULTS).as_posix()
-        raise ValueError(f"the seeds in {folder} differ: {'; '.join(part.label for part in parts)}")
-    return Group(first.settings, runs, first.label)
+def seed_one(folder: str) -> Run:
+    (run,) = load(f"{folder}/seed1", "").runs
+    return run
 
 
-def mean(group: Group, key: str) -> float:
-    return float(np.mean([result[key] for result in group.results]))
+def millions(group: Group) -> str:
+    return f"{group.mean('env_steps') / 1e6:.3g}M"
 
 
-def percents(values: list[float]) -> str:
-    return ", ".join(f"{100 * value:.1f}" for value in values)
+def minutes(group: Group) -> int:
+    return round(group.mean("wall_seconds") / 60)

@@ -3,155 +3,135 @@
 A table lives between `<!-- begin NAME -->` and `<!-- end NAME -->`.
 """
 
-import json
 import re
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
+from matplotlib import rc_context
+
+from benchmark.common.files import read_object
 from benchmark.common.tables import Cell, Estimate, Table
-from benchmark.reporting.figures import save_figures
+from benchmark.reporting.figures import STYLE, benchmark_figures
 from benchmark.reporting.groups import Group
-from benchmark.reporting.intervals import estimate, interquartile_mean
-from benchmark.reporting.published import PUBLISHED, Published
-from benchmark.reporting.runs import Run
-from benchmark.reporting.summaries import scores, task_table
+from benchmark.reporting.intervals import interquartile_mean, mean
+from benchmark.reporting.published import PUBLISHED
+from benchmark.reporting.runs import cut_at
+from benchmark.reporting.summaries import by_seed, percents, task_table
 
 from .baseline_results import baseline_tables
-from .embedding_figure import save_embedding_figure
-from .meta_results import meta_tables, save_meta_figures
-from .published_runs import RESULTS, ROOT, load, mean, percents
-from .reuse_results import reuse_tables
+from .embedding_figure import embedding_figure
+from .meta_results import meta_figures, meta_tables
+from .published_runs import RESULTS, ROOT, load, millions, minutes, seed_one
+from .reuse_results import first_step_at, reuse_tables
 
-METHODS = {"mtsac_mt": "MT-SAC", "te_ppo_mt50": "TE-PPO", "mtppo_mt": "MT-PPO"}
-NAMED_AIDS = {"rescue": "rescue", "reach_bonus": "a reach bonus"}  # those that change the rewards
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
+FAST = {"mtsac_mt/mt10": "MT-SAC", "mtsac_mt/mt50": "MT-SAC", "te_ppo_mt50/mt10": "TE-PPO", "te_ppo_mt50/mt50": "TE-PPO"}
+FAST |= {"mtppo_mt/mt10": "MT-PPO"}
+PLAIN = {"mtsac_mt/plain-mt10": "MT-SAC", "mtppo_mt/plain-mt10": "MT-PPO", "mtsac_mt/plain-mt50": "MT-SAC"}
+BEST_PUBLISHED = "TOPPO", "Multi-head SAC, 35M parameters"
 
 
-def fresh_success(run: Run) -> float:
-    return json.loads((run.folder / "fresh-goals.json").read_bytes())["policy"]["success"]
+def headline(groups: list[Group]) -> Table:
+    table = Table(["Benchmark", "Method", "Success (%)", "By seed (%)", "Steps", "Core-minutes"], [])
+    for benchmark in ("mt10", "mt50"):
+        for group in [group for group in groups if group.config.benchmark == benchmark]:
+            scores: list[Cell] = [mean(group.scores()), by_seed(group), millions(group), minutes(group)]
+            table.rows.append([benchmark.upper(), f"{group.label}, {group.config.preset}", *scores])
+        for line in [line for line in PUBLISHED[benchmark] if line.method in BEST_PUBLISHED]:
+            method = f"Published: {line.method} ({line.statistic})"
+            table.rows.append([benchmark.upper(), method, Estimate(line.success), None, line.steps, None])
+    return table
 
 
-def method_name(group: Group) -> str:
-    return METHODS[Path(group.settings["script"]).stem]
-
-
-def comparison(title: str, groups: list[Group], published: list[Published]) -> list[list[Cell]]:
-    """Our runs on one benchmark, then what others have published on it."""
-    rows: list[list[Cell]] = []
+def score_table(groups: list[Group], fresh_goals: bool) -> Table:
+    table = Table(["Runs", "Mean (%)", "IQM (%)", "By seed (%)", "Steps", "Minutes"], [])
     for group in groups:
-        cores = max(run.config["run"]["hardware"]["cores"] for run in group.runs)
-        cost = f"{mean(group, 'wall_seconds') / 60:.0f} minutes on {cores} CPU core{'s' * (cores > 1)}"
-        aids = "".join(f", with {title}" for name, title in NAMED_AIDS.items() if group.settings.get(name))
-        method = f"cleanmeta {method_name(group)}{aids}"
-        steps = f"{mean(group, 'env_steps') / 1e6:.2f}M"
-        rows.append([None if rows else title, method, estimate(scores(group)), len(group.runs), steps, cost])
-    for method, success, steps, seeds, cost in published:
-        rows.append([None, f"{method}, published", Estimate(success), seeds, steps, cost])
-    return rows
+        scores: list[Cell] = [mean(group.scores()), interquartile_mean(group.scores()), by_seed(group)]
+        cost = [round(group.mean("env_steps")), group.mean("wall_seconds") / 60]
+        table.rows.append([f"{group.config.benchmark.upper()}, {group.label}", *scores, *cost])
+    if fresh_goals:
+        table.header.append("On fresh goals (%)")
+        for row, group in zip(table.rows, groups, strict=True):
+            row.append(percents(read_object(run.folder / "fresh-goals.json")["policy"]["success"] for run in group.runs))
+    return table
 
 
-def headline(multi_task: list[Group]) -> Table:
-    rows: list[list[Cell]] = []
-    for name in dict.fromkeys(group.settings["benchmark"] for group in multi_task):
-        rows += comparison(
-            name.upper(), [group for group in multi_task if group.settings["benchmark"] == name], PUBLISHED[name]
-        )
-    return Table(["Benchmark", "Method", "Success (%)", "Seeds", "Steps", "One run"], rows)
+def weak_tasks(columns: list[Group], below: float) -> Table:
+    table = task_table(columns)
+    return Table(table.header, [row for row in table.rows if any(group.scores([str(row[0])]) < below for group in columns)])
 
 
-def score_table(groups: list[Group], extras: dict[str, Callable[[Run], float]]) -> Table:
-    rows: list[list[Cell]] = [
-        [
-            f"{group.settings['benchmark'].upper()}, {method_name(group)}",
-            estimate(scores(group)),
-            estimate(scores(group), interquartile_mean),
-            percents([result["success"] for result in group.results]),
-            *(percents([extra(run) for run in group.runs]) for extra in extras.values()),
-            round(mean(group, "env_steps")),
-            mean(group, "wall_seconds") / 60,
-        ]
-        for group in groups
-    ]
-    return Table(["Runs", "Mean (%)", "IQM (%)", "By seed (%)", *extras, "Steps", "Minutes"], rows)
-
-
-def weak_tasks(group: Group, below: float) -> Table:
-    columns = [Group(group.settings, [run], f"Seed {run.config['seed']} (%)") for run in group.runs]
-    table, lowest = task_table(columns), scores(group).min(0)
-    return Table(table.header, [row for row, success in zip(table.rows, lowest, strict=True) if success < below])
+def seed_columns(group: Group) -> list[Group]:
+    return [replace(group, runs=[run], label=f"Seed {run.config.seed} (%)") for run in group.runs]
 
 
 def pace_table(group: Group) -> Table:
     """Success at each periodic evaluation, and the first that reached 95%."""
-    steps = [row["env_steps"] for row in group.runs[0].evals[:-1]]
-    rows: list[list[Cell]] = []
+    table = Table(["Seed", *(f"{row.env_steps // 1000}k (%)" for row in group.runs[0].evals[:-1]), "First at 95%"], [])
     for run in group.runs:
-        first = next((f"{row['env_steps'] // 1000}k" for row in run.evals if round(row["success"], 6) >= 0.95), "never")
-        rows.append([run.config["seed"], *(Estimate(row["success"]) for row in run.evals[:-1]), first])
-    return Table(["Seed", *(f"{count // 1000}k (%)" for count in steps), "First at 95%"], rows)
+        table.rows.append([run.config.seed, *(Estimate(row.success) for row in run.evals[:-1]), first_step_at(run, 0.95)])
+    return table
 
 
-def ablation_table(default: Group, variants: list[Group]) -> Table:
-    """The variants end early, so the default's row is its evaluation at that step."""
-    steps, seeds = variants[0].results[0]["env_steps"], len(variants[0].runs)
-    results = {"default": [row for run in default.runs[:seeds] for row in run.evals if row["env_steps"] == steps]}
-    results |= {group.runs[0].folder.parent.name: group.results for group in variants}
-    rows: list[list[Cell]] = []
-    for name, by_seed in results.items():
-        stuck = [task for task in default.tasks if min(result["by_task"][task] for result in by_seed) < 0.5]
-        rows.append([name, percents([result["success"] for result in by_seed]), ", ".join(stuck)])
-    return Table(["Variant", "Success by seed (%)", "Tasks that a seed left below 50%"], rows)
+def ablation_table(default: Group) -> Table:
+    """The variants end early, so the default's row is what the same seeds logged at that step."""
+    variants = [load(f"mtsac_mt/ablation/{path.name}", path.name) for path in sorted(RESULTS.glob("mtsac_mt/ablation/*"))]
+    (steps,) = {run.result.env_steps for group in variants for run in group.runs}
+    seeds = {run.config.seed for group in variants for run in group.runs}
+    early = [replace(run, result=cut_at(run, steps).result or run.result) for run in default.runs if run.config.seed in seeds]
+    table = Table(["Variant", "Success by seed (%)", "Tasks that a seed left below 50%"], [])
+    for group in [replace(default, runs=early, label="default"), *variants]:
+        stuck = [task for task in group.tasks if group.scores([task]).min() < 0.5]
+        table.rows.append([group.label, by_seed(group), ", ".join(stuck)])
+    return table
 
 
-def rescue_table(default: Group, control: Group) -> Table:
-    """The same seed with and without rescue: the mean, and the tasks that either left below 90%."""
-    results = default.results[0], control.results[0]
-    weak = [task for task in default.tasks if min(result["by_task"][task] for result in results) < 0.9]
-    rows: list[list[Cell]] = [[task, *(Estimate(result["by_task"][task]) for result in results)] for task in weak]
-    rows.append(["All 50", *(Estimate(result["success"]) for result in results)])
-    return Table(["Task", "With rescue (%)", "Without (%)"], rows)
+def rescue_table() -> Table:
+    """The same seed with and without rescue: the tasks that either left below 90%, and the mean."""
+    columns = [load("mtsac_mt/mt50/seed1", "With rescue (%)"), load("mtsac_mt/no-rescue/mt50/seed1", "Without (%)")]
+    table = weak_tasks(columns, below=0.9)
+    table.rows.append(["All 50", *(mean(group.scores()) for group in columns)])
+    return table
 
 
 def tables() -> dict[str, Table]:
-    sac, ppo = (load(script, "mt10", "mt50") for script in ("mtsac_mt", "te_ppo_mt50"))
-    control = load("mtppo_mt", "mt10")
-    speed, variants = (json.loads((RESULTS / name).read_bytes()) for name in ("speed.json", "speed-variants.json"))
-    return (
-        {
-            "headline": headline(sac + ppo + control),
-            "scores": score_table(sac, {"On fresh goals (%)": fresh_success}),
-            "weak-tasks": weak_tasks(sac[1], below=0.95),
-            "pace": pace_table(sac[0]),
-            "te-ppo-scores": score_table([ppo[0], *control, ppo[1]], {}),
-            "te-ppo-weak-tasks-mt50": weak_tasks(ppo[1], below=0.7),
-            "ablation": ablation_table(sac[0], load("mtsac_mt", "ablation")),
-            "rescue": rescue_table(sac[1], load("mtsac_mt", "no-rescue")[0]),
-            "speed": Table(speed["header"], speed["rows"]),
-            "speed-variants": Table(variants["header"], variants["rows"]),
-        }
-        | baseline_tables()
-        | meta_tables()
-        | reuse_tables()
-    )
+    runs = {folder: load(folder, label) for folder, label in (FAST | PLAIN).items()}
+    found = {
+        "headline": headline(list(runs.values())),
+        "scores": score_table([runs["mtsac_mt/mt10"], runs["mtsac_mt/mt50"]], fresh_goals=True),
+        "weak-tasks": weak_tasks(seed_columns(runs["mtsac_mt/mt50"]), below=0.95),
+        "pace": pace_table(runs["mtsac_mt/mt10"]),
+        "te-ppo-scores": score_table([runs["te_ppo_mt50/mt10"], runs["mtppo_mt/mt10"], runs["te_ppo_mt50/mt50"]], False),
+        "te-ppo-weak-tasks-mt50": weak_tasks(seed_columns(runs["te_ppo_mt50/mt50"]), below=0.7),
+        "ablation": ablation_table(runs["mtsac_mt/mt10"]),
+        "rescue": rescue_table(),
+    }
+    for path in RESULTS.glob("speed*.json"):
+        found[path.stem] = Table(read_object(path)["header"], read_object(path)["rows"])
+    return found | baseline_tables() | meta_tables() | reuse_tables()
 
 
 def stale_pages() -> dict[Path, str]:
     """The pages whose tables differ from the results, each with its corrected text."""
-    current, stale = tables(), {}
-    for page in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]:
-        text = page.read_text(encoding="utf-8")
-        if (rebuilt := MARKED.sub(lambda match: match[1] + current[match[2]].markdown() + match[3], text)) != text:
-            stale[page] = rebuilt
-    return stale
+    current = tables()
+    texts = {page: page.read_text(encoding="utf-8") for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+    rebuilt = {page: MARKED.sub(lambda mark: mark[1] + current[mark[2]].markdown() + mark[3], texts[page]) for page in texts}
+    return {page: text for page, text in rebuilt.items() if text != texts[page]}
+
+
+@rc_context(STYLE)
+def save_figures() -> None:
+    figures = {f"rl2-{name}": figure for name, figure in meta_figures().items()}
+    figures["te-ppo-embeddings"] = embedding_figure(seed_one("te_ppo_mt50/mt10"))
+    for script, prefix in {"mtsac_mt": "", "te_ppo_mt50": "te-ppo-"}.items():
+        groups = [load(folder, f"{label}, fast preset") for folder, label in FAST.items() if folder.startswith(script)]
+        figures |= {prefix + name: figure for name, figure in benchmark_figures(groups, published=True, minutes=True).items()}
+    for name, figure in figures.items():
+        figure.savefig(ROOT / "docs" / "figures" / f"{name}.png")
 
 
 if __name__ == "__main__":
     for path, corrected in stale_pages().items():
         path.write_text(corrected, encoding="utf-8")
         print(f"Updated {path.relative_to(ROOT)}")
-    figures = ROOT / "docs" / "figures"
-    figures.mkdir(exist_ok=True)
-    save_figures(load("mtsac_mt", "mt10", "mt50"), figures, formats=("png",))
-    save_figures(load("te_ppo_mt50", "mt10", "mt50"), figures, formats=("png",), prefix="te-ppo-")
-    save_embedding_figure(load("te_ppo_mt50", "mt10")[0].runs[0], figures / "te-ppo-embeddings.png")
-    save_meta_figures(figures)
+    save_figures()

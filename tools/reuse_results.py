@@ -1,83 +1,57 @@
 """The tables of TE-PPO's controls, of latent search, and of warm starts."""
 
-import json
 from statistics import fmean
-from typing import Any
 
-from benchmark.common.tables import Cell, Estimate, Table
+from benchmark.common.files import read_object
+from benchmark.common.tables import Estimate, Table
 from benchmark.reporting.runs import Run
+from benchmark.reporting.summaries import by_seed
 
-from .published_runs import load, percents
+from .published_runs import load, seed_one
 
-CODES = {"learned": "Learned", "frozen": "Frozen random codes"}
-
-
-def saved_scores(run: Run, name: str) -> dict[str, Any]:
-    return json.loads((run.folder / "scores" / f"{name}.json").read_bytes())
+CODES = {"Learned": "te_ppo_mt50/mt40/learned", "Frozen random codes": "te_ppo_mt50/mt40/frozen"}
 
 
-def first_step_at(run: Run, success: float) -> int | None:
-    return next((row["env_steps"] for row in run.evals if round(row["success"], 6) >= success), None)
+def first_step_at(run: Run, success: float) -> str:
+    return next((f"{row.env_steps // 1000}k" for row in run.evals if round(row.success, 6) >= success), "not reached")
 
 
-def controls_table(runs: dict[str, Run]) -> Table:
-    rows: list[list[Cell]] = []
-    for title, run in runs.items():
-        figures = saved_scores(run, "embeddings")
-        success = [fmean(figures["success"][latent].values()) for latent in ("own", "nearest", "random")]
-        named = [
-            figures["latent_named"][f"{scene}_scene_{by}"] for scene in ("own", "any") for by in ("inference", "first_frame")
-        ]
-        rows.append([title, *map(Estimate, success + named)])
-    header = ["Run", "Success at its own latent", "At the nearest task's", "At a random task's"]
-    return Table([*header, "Named in its own scene", "By the first frame", "Named in any scene", "By the first frame"], rows)
-
-
-def relatives_table(runs: dict[str, Run]) -> Table:
+def embedding_tables() -> dict[str, Table]:
     """Tasks are related if their names begin with the same word, which no embedding was told."""
-    rows: list[list[Cell]] = []
-    for title, run in runs.items():
-        nearest = saved_scores(run, "embeddings")["nearest"]
-        family = {task: task.split("-")[0] for task in nearest}
-        kin = {task: [*family.values()].count(family[task]) - 1 for task in nearest}
-        tasks = [task for task in nearest if kin[task]]
-        hits = sum(family[nearest[task]] == family[task] for task in tasks)
-        rows.append([title, len(tasks), hits, sum(kin.values()) / (len(nearest) - 1)])
-    return Table(["Run", "Tasks that have a relative", "Nearest to one", "Expected by chance"], rows)
+    header = ["Run", "Success at its own latent", "At the nearest task's", "At a random task's"]
+    controls = Table([*header, "Named in its own scene", "By the first frame", "Named in any scene", "By the first frame"], [])
+    relatives = Table(["Run", "Tasks that have a relative", "Nearest to one", "Expected by chance"], [])
+    folders = {"MT50": "te_ppo_mt50/mt50"} | {f"MT40, {title.lower()}": folder for title, folder in CODES.items()}
+    for title, folder in folders.items():
+        saved = read_object(seed_one(folder).folder / "scores/embeddings.json")
+        success = [fmean(saved["success"][latent].values()) for latent in ("own", "nearest", "random")]
+        keys = [f"{scene}_scene_{by}" for scene in ("own", "any") for by in ("inference", "first_frame")]
+        controls.rows.append([title, *map(Estimate, success), *(Estimate(saved["latent_named"][key]) for key in keys)])
+        family = {task: task.split("-")[0] for task in saved["nearest"]}
+        kin = {task: list(family.values()).count(family[task]) - 1 for task in family}
+        hits = [task for task in family if family[saved["nearest"][task]] == family[task]]
+        relatives.rows.append([title, len([task for task in kin if kin[task]]), len(hits), sum(kin.values()) / (len(kin) - 1)])
+    return {"latent-controls": controls, "latent-relatives": relatives}
 
 
-def transfer_tables(runs: dict[str, Run]) -> dict[str, Table]:
-    searches = {title: saved_scores(run, "transfer")["by_episodes"] for title, run in runs.items()}
-    means: list[list[Cell]] = [
-        [title, Estimate(runs[title].evals[-1]["success"]), *(Estimate(entry["success"]) for entry in search.values())]
-        for title, search in searches.items()
-    ]
-    budgets, last = list(searches[CODES["learned"]]), [[*search.values()][-1]["by_task"] for search in searches.values()]
-    return {
-        "transfer": Table(["Embeddings", "Training tasks (%)", *(f"{used} episodes (%)" for used in budgets)], means),
-        "transfer-tasks": Table(
-            ["Task", *(f"{title} (%)" for title in runs)],
-            [[task, *(Estimate(each[task]) for each in last)] for task in last[0]],
-        ),
-    }
-
-
-def warm_start_table() -> Table:
-    rows: list[list[Cell]] = []
-    for folder, title in (("scratch", "From scratch"), ("warm", "From MT10's policy")):
-        runs = load("mtsac_mt", f"warm-start/{folder}")[0].runs
-        steps = [first_step_at(run, 0.9) for run in runs]
-        by_seed = ", ".join(f"{count // 1000}k" if count else "not reached" for count in steps)
-        rows.append([title, by_seed, runs[0].evals[-1]["env_steps"], percents([run.evals[-1]["success"] for run in runs])])
-    return Table(["Start", "Steps to 90%, by seed", "Budget", "Final success, by seed (%)"], rows)
+def transfer_tables() -> dict[str, Table]:
+    runs = {title: seed_one(folder) for title, folder in CODES.items()}
+    searches = {title: read_object(run.folder / "scores/transfer.json")["by_episodes"] for title, run in runs.items()}
+    means = Table(["Embeddings", "Training tasks (%)", *(f"{used} episodes (%)" for used in searches["Learned"])], [])
+    for title, search in searches.items():
+        means.rows.append(
+            [title, Estimate(runs[title].result.success), *(Estimate(each["success"]) for each in search.values())]
+        )
+    longest = [search[max(search, key=int)]["by_task"] for search in searches.values()]
+    tasks = Table(["Task", *(f"{title} (%)" for title in runs)], [])
+    tasks.rows = [[task, *(Estimate(by_task[task]) for by_task in longest)] for task in longest[0]]
+    return {"transfer": means, "transfer-tasks": tasks}
 
 
 def reuse_tables() -> dict[str, Table]:
-    mt40 = {title: load("te_ppo_mt50", f"mt40/{folder}")[0].runs[0] for folder, title in CODES.items()}
-    runs = {"MT50": load("te_ppo_mt50", "mt50")[0].runs[0]} | {f"MT40, {title.lower()}": run for title, run in mt40.items()}
-    tables = {
-        "latent-controls": controls_table(runs),
-        "latent-relatives": relatives_table(runs),
-        "warm-start": warm_start_table(),
-    }
-    return tables | transfer_tables(mt40)
+    warm_start = Table(["Start", "Steps to 90%, by seed", "Budget", "Final success, by seed (%)"], [])
+    for folder, title in {"scratch": "From scratch", "warm": "From MT10's policy"}.items():
+        group = load(f"mtsac_mt/warm-start/{folder}", title)
+        steps = ", ".join(first_step_at(run, 0.9) for run in group.runs)
+        warm_start.rows.append([title, steps, round(group.mean("env_steps")), by_seed(group)])
+    return embedding_tables() | transfer_tables() | {"warm-start": warm_start}

@@ -153,7 +153,7 @@ class Evaluation(Scores):
 def read_config(folder: Path) -> Config:
     path = folder / CONFIG
     if not path.is_file():
-        raise UserError(f"{folder} is not a run folder: it has no {CONFIG}; give the folder of one seed")
+        raise DamagedFile(f"{folder} is not a run folder: it has no {CONFIG}; give the folder of one seed")
     content = read_object(path)
     match content:
         case {"run": {"format": int(found)}} if found > RUN_FORMAT:

@@ -1,27 +1,64 @@
-"""Aggregate scores with stratified bootstrap intervals, after Agarwal et al. (2021), arXiv 2108.13264."""
-
-from collections.abc import Callable
+"""95% intervals over seeds. One run gives all of its tasks' scores, so the seed is the unit. Scores are (seeds, tasks)."""
 
 import numpy as np
-from scipy.stats import bootstrap, trim_mean
+from scipy.stats import t as student
+from scipy.stats import trim_mean
 
+from ..common.runs import GOALS_PER_TASK
 from ..common.tables import Estimate
 
-
-def interquartile_mean(scores: np.ndarray, axis: int) -> np.ndarray:
-    return trim_mean(scores, 0.25, axis=axis)
+FEWEST_SEEDS = 3
 
 
-def estimate(scores: np.ndarray, statistic: Callable[..., np.ndarray] = np.mean) -> Estimate:
-    """`statistic` over all of `scores` (seeds, tasks). The interval resamples the seeds of each task separately."""
-    value = float(statistic(scores.ravel(), axis=0))
-    if len(scores) == 1:
+def half_width(*samples: np.ndarray) -> float:
+    """Of Student's interval for a sample's mean, or of Welch's for two samples. Each has one number for a seed."""
+    seeds = np.array([len(sample) for sample in samples])
+    variances = np.array([sample.var(ddof=1) for sample in samples]) / seeds + 1e-30
+    freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()
+    width = student.ppf(0.975, freedom) * np.sqrt(variances.sum())
+    return float(max(width, 1 / (GOALS_PER_TASK * seeds.min())))  # seeds that happen to tie do not prove that none differ
+
+
+def rate_estimate(value: float, *samples: np.ndarray) -> Estimate:
+    """Near 0 and 1 the seeds are skewed, so Student's interval is widened to hold Wilson's for the same spread."""
+    seeds = min(map(len, samples))
+    if seeds < FEWEST_SEEDS:
         return Estimate(value)
-    interval = bootstrap(
-        tuple(scores.T),
-        lambda *tasks, axis: statistic(np.concatenate(tasks, axis=axis), axis=axis),
-        method="percentile",  # the default, BCa, is undefined when every score is 100%
-        n_resamples=5000,
-        rng=0,
-    ).confidence_interval
-    return Estimate(value, float(interval.low), float(interval.high))
+    width = half_width(*samples)
+    weight = width**2 / max(value * (1 - value), 1 / (GOALS_PER_TASK * seeds))
+    centre = (value + weight / 2) / (1 + weight)
+    reach = np.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
+    low = min(value - width, centre - reach)
+    high = max(value + width, centre + reach)
+    return Estimate(value, max(low, 0.0), min(high, 1.0))
+
+
+def mean(scores: np.ndarray) -> Estimate:
+    return rate_estimate(float(scores.mean()), scores.mean(1))
+
+
+def interquartile_mean(scores: np.ndarray) -> Estimate:
+    """Of all the scores (Agarwal et al., 2021). Its spread is the jackknife's, which leaves out one seed at a time."""
+    value = float(trim_mean(scores.ravel(), 0.25))
+    if len(scores) < FEWEST_SEEDS:
+        return Estimate(value)
+    without_each = [trim_mean(np.delete(scores, seed, 0).ravel(), 0.25) for seed in range(len(scores))]
+    return rate_estimate(value, (len(scores) - 1) * np.array(without_each))
+
+
+def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    value = float(ours.mean() - theirs.mean())
+    if min(len(ours), len(theirs)) < FEWEST_SEEDS:
+        return Estimate(value)
+    width = half_width(ours.mean(1), theirs.mean(1))
+    return Estimate(value, max(value - width, -1.0), min(value + width, 1.0))
+
+
+def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
+    """That a random seed of ours beats a random seed of theirs, on a random task. A tie counts half."""
+    wins = np.array([(1 + np.sign(seed - theirs)).mean(1) / 2 for seed in ours])  # (our seeds, their seeds)
+    value, low, high = rate_estimate(float(wins.mean()), wins.mean(1), wins.mean(0))
+    if low is None or high is None:
+        return Estimate(value)
+    doubt = 1 / (min(wins.shape) + 1)  # seeds that win every time show no spread, but the next one may lose
+    return Estimate(value, min(low, 1 - doubt), max(high, doubt))

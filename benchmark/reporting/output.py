@@ -1,79 +1,104 @@
 """Prints the report, and writes it to a folder."""
 
-import itertools
 import os
 import re
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..common.errors import UserError
-from ..common.tables import Table
-from .comparison import choose_baseline, comparison_tables
-from .groups import Group, by_split, group_runs
-from .runs import find_runs
-from .summaries import episode_table, left_out_table, notes_table, seed_table, summary_table, task_table
+from ..common.tables import Cell, Table, readable
+from . import summaries
+from .comparison import choose_baseline, comparison_tables, paired_parts
+from .groups import Group, by_split, choose_group, group_runs
+from .runs import LeftOut, Run, cut_at, find_runs
 
 SUFFIXES = {"csv": "csv", "terminal": "txt", "markdown": "md", "latex": "tex"}
-FIRST_COLUMNS = dict.fromkeys(("summary", "seeds", "episodes", "comparison", "changes", "notes"), "Experiment")
-FIRST_COLUMNS |= {"tasks": "Task", "not-counted": "Not counted"}
-FIGURE_NAME = re.compile(r"m[tl](\d+|-custom)-(success|tasks|episodes)\.(png|pdf)")
+TABLE_NAME = re.compile(r"(summary|seeds|tasks|episodes|official|comparison|changes|notes|not-counted)\.(csv|txt|md|tex)")
+FIGURE_NAME = re.compile(r"m[tl](\d+|-custom)-(success|tasks|episodes|differences)\.(png|pdf)")
 
 
 def begins_like_our_table(path: Path) -> bool:
     if not path.is_file():
         return False
+    first_column = {"tasks": "Task", "not-counted": "Not counted"}.get(path.stem, "Experiment")
     with path.open(encoding="utf-8", errors="replace") as file:
-        opening = file.read(100_000)
-    return re.match(rf"(\| |\\begin\{{tabular\}}.*\n\\toprule\n)?{FIRST_COLUMNS[path.stem]}\b", opening) is not None
+        return bool(re.match(rf"(\| |\\begin\{{tabular\}}.*\n\\toprule\n)?{first_column}\b|\Z", file.read(100_000)))
 
 
-def check_report_folder(out: Path) -> None:
-    """Refuses a folder in which a report would replace anything but an earlier report."""
-    if not out.exists():
-        return
-    if not out.is_dir():
+def check_report_folder(out: Path) -> list[Path]:
+    """Returns the files of an earlier report, and refuses a folder in which a report would replace any others."""
+    if out.exists() and not out.is_dir():
         raise UserError(f"{out} is a file, and the report needs a folder; move it, or choose another --out")
     holds_report = begins_like_our_table(out / "not-counted.csv")
-    for path in sorted(out.iterdir()):
-        is_table = path.stem in FIRST_COLUMNS and path.suffix[1:] in SUFFIXES.values()
-        if is_table or FIGURE_NAME.fullmatch(path.name):
-            is_ours = holds_report and (not is_table or begins_like_our_table(path) or path.stat().st_size == 0)
-            if not is_ours:
-                raise UserError(f"{path} is not from a report, and would be replaced; move it, or choose another --out")
+    earlier = [path for path in sorted(out.glob("*")) if TABLE_NAME.fullmatch(path.name) or FIGURE_NAME.fullmatch(path.name)]
+    for path in earlier:
+        if not holds_report or (TABLE_NAME.fullmatch(path.name) and not begins_like_our_table(path)):
+            raise UserError(f"{path} is not from a report, and would be replaced; move it, or choose another --out")
+    return earlier
 
 
-def write_report(tables: dict[str, Table], groups: list[Group], out: Path) -> None:
-    from .figures import save_figures  # matplotlib is slow to import
-
+def write_tables(tables: dict[str, Table], out: Path) -> None:
+    """not-counted.csv marks the folder as a report's, so it is never deleted, and is written first."""
     out.mkdir(parents=True, exist_ok=True)
-    for name, table in reversed(tables.items()):  # not-counted.csv goes first, because it marks the folder as a report's
+    for path in set(check_report_folder(out)) - {out / "not-counted.csv"}:
+        path.unlink()
+    for name, table in reversed(tables.items()):
         for method, suffix in SUFFIXES.items():
             (out / f"{name}.{suffix}").write_text(getattr(table, method)(), encoding="utf-8")
-    for name, suffix in itertools.product(FIRST_COLUMNS.keys() - tables.keys(), SUFFIXES.values()):
-        (out / f"{name}.{suffix}").unlink(missing_ok=True)  # an earlier report's, which would pass for this one's
-    save_figures(groups, out)
-    print(f"\nTables and figures are in {out}", file=sys.stderr)
 
 
-def report(folders: list[Path], out: Path | None, style: str = "terminal", baseline: str | None = None) -> int:
+def apply_labels(groups: list[Group], labels: Sequence[tuple[str, str]]) -> None:
+    for name, label in labels:
+        choose_group(groups, name, "--label").label = readable(label)
+    if labels and len({group.label for group in groups}) < len(groups):
+        raise UserError("two experiments would have the same label; give each a --label of its own")
+
+
+def report(
+    folders: list[Path],
+    out: Path | None,
+    style: str = "terminal",
+    baseline: str | None = None,
+    labels: Sequence[tuple[str, str]] = (),
+    at_steps: int | None = None,
+    published: bool = True,
+    minutes: bool = True,
+) -> int:
     """Prints the tables, and writes all formats and the figures to `out`. Returns 1 if a run is damaged or none is done."""
     if out:
         check_report_folder(out)
-    baseline_folder = Path(os.path.expanduser(baseline or ""))
-    runs = find_runs([*folders, baseline_folder] if baseline and os.path.isdir(baseline_folder) else folders)
+    if baseline and os.path.isdir(os.path.expanduser(baseline)):
+        folders = [*folders, Path(baseline).expanduser()]
+    runs = find_runs(folders)
+    if at_steps:
+        runs = [cut_at(run, at_steps) if isinstance(run, Run) else run for run in runs]
     groups = group_runs(runs)
+    apply_labels(groups, labels)
     parts = by_split(groups)
-    tables = {"summary": summary_table(parts), "seeds": seed_table(parts), "tasks": task_table(parts)}
-    if any(group.has_splits for group in groups):
-        tables["episodes"] = episode_table(parts)
+    tables = {"summary": summaries.summary_table(parts), "seeds": summaries.seed_table(parts)}
+    tables["tasks"] = summaries.task_table(parts)
+    if any(part.split for part in parts):
+        tables["episodes"] = summaries.episode_table(parts)
+        tables["official"] = summaries.official_table([] if at_steps else parts)
+    pairs = paired_parts(groups, choose_baseline(groups, baseline)) if baseline else []
     if baseline:
-        tables |= comparison_tables(groups, choose_baseline(groups, baseline))
-    remarks = {"notes": notes_table(groups), "not-counted": left_out_table(runs)}
+        tables |= comparison_tables(pairs, logged=bool(at_steps))
+    notes: list[list[Cell]] = [[group.label, note] for group in groups for note in summaries.notes_on(group, groups)]
+    if at_steps:
+        notes.append(["All", f"scored at step {at_steps:,}; a logged evaluation rests on fewer goals than a final one"])
+    left_out: list[list[Cell]] = [[str(run.folder), run.problem] for run in runs if run.problem]
+    remarks = {"notes": Table(["Experiment", "Note"], notes), "not-counted": Table(["Not counted", "Why"], left_out)}
     if style == "csv":  # one table, so that the output is one valid file
         print(tables["comparison" if baseline else "summary"].csv(), end="")
         print("\n".join(table.terminal() for table in remarks.values() if table.rows), end="", file=sys.stderr)
     else:
         print("\n".join(getattr(table, style)() for table in (tables | remarks).values() if table.rows), end="")
     if out:
-        write_report(tables | remarks, groups, out)
-    return int(not groups or any(run.damaged for run in runs))
+        from .figures import save_figures  # matplotlib is slow to import
+
+        write_tables(tables | remarks, out)
+        save_figures(groups, pairs, out, published, minutes)
+        print(f"\nTables and figures are in {out}", file=sys.stderr)
+    damaged = any(isinstance(run, LeftOut) and run.damaged for run in runs)
+    return 1 if damaged or not groups else 0

@@ -1,93 +1,75 @@
 """Finds run folders, and reads their evaluations."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
-from cleanmeta.template import CONFIG, EVALS, RESULT
-
+from ..common import files
 from ..common.errors import UserError
-from ..common.files import LAUNCH_LOG, LAUNCH_RECORD, DamagedFile, parse_object, read_bytes, read_launch_record
-from ..common.runs import MOST_EPISODES, SPLITS, read_config
+from ..common.files import CONFIG, EVALS, RESULT, DamagedFile, parse_object, read_bytes, validated
+from ..common.runs import Config, Evaluation, read_config
 
-LARGEST_LOG, MOST_TASKS = 100_000_000, 200
-
-
-def within(value: Any, high: float) -> bool:
-    return type(value) in (int, float) and 0 <= value <= high
-
-
-def are_rates(values: Any, most: int) -> bool:
-    return isinstance(values, list) and 0 < len(values) <= most and all(within(value, 1) for value in values)
-
-
-def has_task_rates(scores: dict[str, Any]) -> bool:
-    return isinstance(scores.get("by_task"), dict) and are_rates(list(scores["by_task"].values()), MOST_TASKS)
-
-
-def is_split(scores: Any) -> bool:
-    if not (isinstance(scores, dict) and within(scores.get("success"), 1) and has_task_rates(scores)):
-        return False
-    detail = scores.get("by_task_and_episode", {})
-    if not isinstance(detail, dict) or (detail and detail.keys() != scores["by_task"].keys()):
-        return False
-    trials: list[Any] = [scores.get("by_episode"), *detail.values()]
-    return all(are_rates(trial, MOST_EPISODES) and len(trial) == len(scores["by_episode"]) for trial in trials)
-
-
-def parse_evaluation(text: bytes | str, where: str) -> dict[str, Any]:
-    row = parse_object(text, where)
-    for key, high in (("env_steps", 1e18), ("wall_seconds", 1e18), ("success", 1)):
-        if not within(row.get(key), high):
-            raise DamagedFile(f"{where} has no valid {key}")
-    if not has_task_rates(row):
-        raise DamagedFile(f"{where} has no valid by_task")
-    for split in SPLITS if row.keys() & set(SPLITS) else ():
-        if not is_split(row.get(split)):
-            raise DamagedFile(f"{where} has no valid {split} split")
-    return row
-
-
-def read_evaluations(path: Path) -> list[dict[str, Any]]:
-    content = read_bytes(path, LARGEST_LOG) if path.exists() else b""
-    *whole_lines, last = content.decode(json.detect_encoding(content), errors="replace").split("\n")
-    rows = [parse_evaluation(line, f"{path} line {number}") for number, line in enumerate(whole_lines, 1) if line.strip()]
-    try:
-        return [*rows, parse_evaluation(last, str(path))]
-    except DamagedFile:  # empty, or still being written
-        return rows
+LARGEST_LOG = 100_000_000
+STEP_TOLERANCE = 0.05  # budgets are rounded up to whole rounds, whose size differs between methods
 
 
 @dataclass
 class Run:
     folder: Path
-    config: dict[str, Any] = field(default_factory=dict)
-    evals: list[dict[str, Any]] = field(default_factory=list)
-    result: dict[str, Any] | None = None
-    problem: str | None = None  # why the run has no result
+    config: Config
+    evals: list[Evaluation]
+    result: Evaluation
+    problem: str = ""  # why it is not counted after all
+
+
+@dataclass
+class LeftOut:
+    folder: Path
+    problem: str
     damaged: bool = False
+    result: None = None
 
 
-def read_run(folder: Path) -> Run:
-    run = Run(folder)
+def parse_evaluation(text: bytes | str, where: str) -> Evaluation:
+    return validated(Evaluation, parse_object(text, where), where)
+
+
+def read_evaluations(path: Path) -> list[Evaluation]:
+    content = read_bytes(path, LARGEST_LOG) if path.exists() else b""
+    *whole_lines, last = content.decode(json.detect_encoding(content), errors="replace").split("\n")
+    rows = [parse_evaluation(line, f"{path} line {number}") for number, line in enumerate(whole_lines, 1) if line.strip()]
+    with suppress(DamagedFile):  # empty, or still being written
+        rows.append(parse_evaluation(last, str(path)))
+    return rows
+
+
+def read_run(folder: Path) -> Run | LeftOut:
     try:
-        if (folder / CONFIG).exists() or (folder / RESULT).exists():
-            run.config = read_config(folder)
-        run.evals = read_evaluations(folder / EVALS)
-        if (path := folder / RESULT).exists():
-            run.result = parse_evaluation(read_bytes(path), str(path))
-            return run
-    except (UserError, OSError) as error:
-        run.problem, run.damaged = f"damaged: {error}", True
-        return run
-    run.problem = f"failed (see {LAUNCH_LOG})" if read_launch_record(folder).get("status") == "failed" else "unfinished"
-    if run.evals:
-        run.problem += f", last evaluated at step {run.evals[-1]['env_steps']:,} with {run.evals[-1]['success']:.1%}"
-    return run
+        evals = read_evaluations(folder / EVALS)
+        if (folder / RESULT).exists():
+            return Run(folder, read_config(folder), evals, parse_evaluation(read_bytes(folder / RESULT), str(folder / RESULT)))
+        if (folder / CONFIG).exists():
+            read_config(folder)
+    except (DamagedFile, OSError) as error:
+        return LeftOut(folder, f"damaged: {error}", damaged=True)
+    failed = files.read_launch_record(folder).get("status") == "failed"
+    problem = f"failed (see {files.LAUNCH_LOG})" if failed else "unfinished"
+    if evals:
+        problem += f", last evaluated at step {evals[-1].env_steps:,} with {evals[-1].success:.1%}"
+    return LeftOut(folder, problem)
+
+
+def cut_at(run: Run, steps: int) -> Run | LeftOut:
+    """The run as if it had ended with its evaluation at this step."""
+    nearest = min([run.result, *run.evals], key=lambda row: abs(row.env_steps - steps))
+    if not math.isclose(nearest.env_steps, steps, rel_tol=STEP_TOLERANCE):
+        return LeftOut(run.folder, f"not evaluated at step {steps:,}; the nearest evaluation is at {nearest.env_steps:,}")
+    return replace(run, evals=[row for row in run.evals if row.env_steps <= nearest.env_steps], result=nearest)
 
 
 def natural_order(path: Path) -> list[str]:
@@ -95,29 +77,24 @@ def natural_order(path: Path) -> list[str]:
 
 
 def run_folders(root: Path) -> list[Path]:
-    found, visited = [], set()
-    for name, subfolders, files in os.walk(root, followlinks=True):
-        folder = Path(name)
-        if folder.resolve() in visited:  # links may form a loop
-            subfolders.clear()
-            continue
+    found = []
+    visited = set()
+    for path, subfolders, names in os.walk(root, followlinks=True):
+        folder = Path(path)
+        is_new = folder.resolve() not in visited  # links may form a loop
         visited.add(folder.resolve())
-        if {CONFIG, RESULT, LAUNCH_RECORD} & set(files):
+        if is_new and {CONFIG, RESULT, files.LAUNCH_RECORD} & set(names):
             found.append(folder)
-        if {EVALS, RESULT} & set(files):
+        if not is_new or {EVALS, RESULT, files.POLICY} & set(names):
             subfolders.clear()
     # A config.json above other runs is the settings file that they were launched with.
     above_runs = {parent for folder in found for parent in folder.parents}
-    return sorted((folder for folder in found if folder not in above_runs), key=natural_order)
+    if not found:
+        raise UserError(f"no runs in {root}; give a run folder, or a folder that holds some")
+    return sorted(set(found) - above_runs, key=natural_order)
 
 
-def find_runs(roots: Iterable[Path]) -> list[Run]:
+def find_runs(roots: Iterable[Path]) -> list[Run | LeftOut]:
     """Every run in or under `roots`, once."""
-    folders: dict[Path, Path] = {}
-    for root in roots:
-        found = run_folders(root)
-        if not found:
-            raise UserError(f"no runs in {root}; give a run folder, or a folder that holds some")
-        for path in found:
-            folders.setdefault(path.resolve(), path)
+    folders = {folder.resolve(): folder for root in roots for folder in run_folders(root)}
     return [read_run(folder) for folder in folders.values()]
