@@ -18,8 +18,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import filelock
-from pydantic import BaseModel, Field
-from tyro.conf import Positional
+from pydantic import BaseModel
+from tyro.conf import Positional, arg
 
 from .common.errors import UserError, command
 from .common.files import CONFIG, read_launch_record, read_object, script_hash, validated
@@ -54,8 +54,7 @@ NOT_DEPARTURES = FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "g
 class Options(BaseModel):
     __doc__ = __doc__
 
-    runs: Annotated[Positional[list[Path]], Field(min_length=1)]
-    """run folders, or folders that hold runs at any depth"""
+    runs: Annotated[Positional[list[Path]], arg(metavar="RUN ...")]  # run folders, or folders that hold runs at any depth
 
 
 def departures(config: dict[str, Any], script: str) -> dict[str, Any]:
@@ -111,7 +110,8 @@ def upgrade(folder: Path) -> None:
             if not (folder / BACKUP).exists():
                 write_atomically(folder / BACKUP, (folder / CONFIG).read_bytes())
             write_atomically(folder / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
-    print(f"{folder}: " + ("already up to date" if config == original else f"upgraded; its earlier settings are in {BACKUP}"))
+    done = f"upgraded. To use the script that trained it again, copy its {BACKUP} over its {CONFIG}."
+    print(f"{folder}: {'already up to date.' if config == original else done}")
     if config.get("critic") == "categorical" and (folder / BACKUP).exists():  # any script.py there lacks the added settings
         print("  It loads and scores, but only an earlier script trains its categorical critic. In a clone of cleanmeta, run:")
         print("    mkdir -p old && git show 6b67535:cleanmeta/mtsac_mt.py > old/mtsac_mt.py")
@@ -122,6 +122,8 @@ def upgrade(folder: Path) -> None:
 def main() -> None:
     roots = [root.expanduser() for root in parse_flags(Options, sys.argv[1:]).runs]
     folders = [folder for root in roots for folder in run_folders(root) if (folder / CONFIG).exists()]
+    if not folders:
+        raise UserError("give one or more run folders, or folders that hold runs")
     failures = []
     for folder in folders:
         try:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, TypeVar, get_origin, get_type_hints
 
 import tyro
-from pydantic import ValidationError
 
 from .errors import UserError, shortened
 
@@ -54,8 +53,4 @@ def parse_flags(options: type[Options], argv: Sequence[str], otherwise: str = "s
         if not items:
             raise UserError(f"--{name} needs at least one value")
         words += [f"--{name}", *items]
-    try:
-        return tyro.cli(options, args=words, config=(tyro.conf.DisallowNone,))
-    except ValidationError as error:
-        fault = error.errors()[0]
-        raise UserError("".join(f"--{flag_name(str(field))}: " for field in fault["loc"][:1]) + fault["msg"]) from None
+    return tyro.cli(options, args=words, config=(tyro.conf.DisallowNone,))
