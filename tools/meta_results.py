@@ -63,7 +63,7 @@ def official_figure(groups: list[Group]) -> Figure:
     for row, split in zip(panels, SPLITS, strict=True):
         for axes, group in zip(row, groups, strict=True):
             axes.axvspan(10.5, 13.5, color="0.92")
-            axes.set_title(f"{group.config.benchmark.upper()}, {split} split")
+            axes.set(title=f"{group.config.benchmark.upper()}, {split} split", xlim=(0.5, 13.5))
             for index, (agent, scored) in enumerate(official_groups(whole_split(group, split)).items()):
                 if agent != "memory wiped":
                     draw_trials(axes, scored, index, agent.capitalize())

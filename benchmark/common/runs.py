@@ -22,7 +22,7 @@ Trial = Annotated[list[Rate], Field(max_length=1000)]  # success in each episode
 
 
 class Open(BaseModel, extra="allow", strict=True):
-    __pydantic_extra__: dict[str, JsonValue]  # which also limits how deeply they nest
+    __pydantic_extra__: dict[str, JsonValue] = Field(init=False)  # which also limits how deeply they nest
 
 
 class Lineage(Open):

@@ -62,11 +62,11 @@ def draw_curves(axes: Axes, groups: list[Group], x_key: str, task: str | None = 
 def captioned(figure: Figure, groups: list[Group]) -> Figure:
     """Adds the legend below the figure, which grows to hold it, and names the protocol above."""
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    lines = {textwrap.fill(label, 110): line for label, line in lines.items() if not label.startswith("_child")}
-    legend = figure.legend(lines.values(), lines.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4)
-    legend.set_frame_on(False)
+    lines = {" " + textwrap.fill(label, 110): line for label, line in lines.items() if not label.startswith("_child")}
+    figure.legend(lines.values(), lines.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4, frameon=False)
     protocols = dict.fromkeys(shortened(readable(group.runs[0].result.protocol), 100) for group in groups)
-    figure.suptitle("\n".join(f"Protocol: {protocol}" for protocol in protocols), size=8, color="0.3")
+    names = [f"{name}, scored with rewards" if name.endswith("-episodes") else name for name in protocols]
+    figure.suptitle("Final evaluation: " + "\n".join(names), size=8, color="0.3")
     return figure
 
 

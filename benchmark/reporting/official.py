@@ -19,17 +19,13 @@ AGENTS = {  # evaluate.py's name for each, and its protocol
 
 def saved_scores(run: Run, key: str) -> list[Scores]:
     """Only those of the run's final policy, on its own goals and under its own settings."""
-    expected = {
-        "run_id": run.config.run.id,
-        "env_steps": run.result.env_steps,
-        "goal_seed": run.config.goal_seed,
-        "settings": {},
-    }
+    expected = {"run_id": run.config.run.id, "env_steps": run.result.env_steps, "goal_seed": run.config.goal_seed}
+    assumed = {} if any(run.folder.glob("finished-*")) else expected  # of a file that does not say, unless the run went on
     found = []
     for path in sorted([*run.folder.glob("*.json"), *run.folder.glob("scores/*.json")]):
         with suppress(DamagedFile):  # not every JSON file in the folder holds scores
             entry = read_object(path).get(key)
-            if isinstance(entry, dict) and all(entry.get(name, value) == value for name, value in expected.items()):
+            if isinstance(entry, dict) and not entry.get("settings") and expected.items() <= (assumed | entry).items():
                 found.append(validated(Scores, entry, path))
     return found
 

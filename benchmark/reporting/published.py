@@ -8,21 +8,20 @@ class Published(NamedTuple):
     success: float
     statistic: str
     steps: str = ""
-    seeds: int | None = None
 
 
 BEST = "best over training"
 ADAPTED = f"test split after 10 episodes, {BEST}"
 PUBLISHED = {
     "mt10": [
-        Published("TOPPO", 0.972, "mean", "20M", 10),
+        Published("TOPPO", 0.972, "mean", "20M"),
         Published("Multi-head SAC, 35M parameters", 0.937, "interquartile mean", "20M"),
         Published("MT-PPO without LayerNorm or PopArt", 0.852, "mean", "20M"),
         Published("MT-SAC", 0.683, BEST, "up to 500M"),
         Published("TE-PPO", 0.209, BEST, "up to 200M"),
     ],
     "mt50": [
-        Published("TOPPO", 0.909, "mean", "100M", 10),
+        Published("TOPPO", 0.909, "mean", "100M"),
         Published("Multi-head SAC, 35M parameters", 0.825, "interquartile mean", "100M"),
         Published("MT-PPO without LayerNorm or PopArt", 0.785, "mean", "100M"),
         Published("MT-SAC", 0.385, BEST, "up to 500M"),
