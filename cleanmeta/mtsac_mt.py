@@ -14,12 +14,11 @@ import functools
 import io
 import json
 import math
-import multiprocessing
+import multiprocessing as mp
 import os
 import pickle
 import re
 import shlex
-import shutil
 import signal
 import sys
 import threading
@@ -29,6 +28,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from importlib import metadata
+from operator import attrgetter
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -141,7 +141,7 @@ class Args(Settings):
     num_critics: Few = 1  # critics in the ensemble
 
     # Updates
-    reward_power: Annotated[float, Field(ge=0.1, le=1)] = 0.5  # below 1, it magnifies the faint rewards before a grasp
+    reward_power: Annotated[Fraction, Field(ge=0.1)] = 0.5  # below 1, it magnifies the faint rewards before a grasp
     reward_scaling: Literal["return", "std"] = "return"  # per task, by its largest return or its rewards' running std
     gamma: Discount = 0.98  # the discount per environment step
     n_step: Horizon = 2  # actions between a state and the one that its target bootstraps from
@@ -270,7 +270,7 @@ def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
-def initialise(network: nn.Module, weight_init: Callable[[Tensor], Tensor]) -> None:
+def initialise(network: nn.Module, weight_init: Callable) -> None:
     for layer in network.modules():
         if isinstance(layer, nn.Linear):
             weight_init(layer.weight)
@@ -339,7 +339,7 @@ def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
 class EpisodeStore:
     """A ring of whole episodes on the training device."""
 
-    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+    def __init__(self, capacity: int, shapes: Record, device: torch.device) -> None:
         self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
         check_memory(4 * capacity * sum(math.prod(shape) for shape in shapes.values()), device, "--buffer-size")
         self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
@@ -383,7 +383,7 @@ class Replay(EpisodeStore):
     def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
         self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
         self.discount = args.gamma**args.action_repeat
-        self.shapes: dict[str, tuple[int, ...]] = {
+        self.shapes: Record = {
             "obs": (self.length + 1, count_features(args)),
             "action": (self.length, ACTION_DIM),
             "reward": (self.length,),  # the mean over the steps for which the action was held
@@ -788,17 +788,15 @@ def parse_args(argv: Sequence[str] | None = None) -> Args:
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name.partition(":")[2] or 0)
+    index = int(name[5:] or 0)  # after "cuda:"
     if index >= torch.cuda.device_count():
         raise Refusal(f"--device {name} is missing; use --device cpu, or a CUDA build of PyTorch")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
 
 
-def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> Callable[..., Any]:
+def accelerated(loss: Callable, args: Args, device: torch.device) -> Callable:
     """`loss` under --amp and --compile."""
-    if args.compile and not shutil.which(os.environ.get("CXX", "c++")):
-        raise Refusal("--compile needs a C++ compiler; install g++, or leave the flag out")
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
@@ -838,7 +836,8 @@ class CudaGraphed:
 
 # --- shared: lean environment ---
 PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
-PHYSICAL_PARAMETERS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
+PARAMETERS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
+physical_parameters = attrgetter(*PARAMETERS, *(f"opt.{name}" for name in dir(mujoco.MjOption) if name[0] != "_"))
 SETTLED_PHYSICS: dict[int, ndarray] = {}  # a memo for `_reset_hand`
 
 
@@ -867,7 +866,7 @@ def rotation_from_matrix(matrix: ndarray) -> SimpleNamespace:
 @functools.cache
 def with_fast_helpers(method: Any) -> Any:
     """A copy of a method of Meta-World's that calls quicker helpers. The metaworld package stays as it is."""
-    linalg = SimpleNamespace(norm=lambda x, ord=2: np.sqrt(x.dot(x) if type(x) is ndarray else np.dot(x, x)))
+    linalg = SimpleNamespace(norm=lambda x, ord=2: np.sqrt(np.asarray(x).dot(x)))
     helpers: Record = {
         "np": SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)}),
         "reward_utils": SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance}),
@@ -894,24 +893,23 @@ def load_model(path: str) -> mujoco.MjModel:
     for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
         delete(asset)
     spec.visual.global_.bvactive = 0
+    spec.memory = 2**25  # a scratch area this large is mapped apart from the heap, so only the used part takes memory
     return spec.compile()
-
-
-def physical_parameters(model: mujoco.MjModel) -> bytes:
-    return repr(model.opt).encode() + b"".join(getattr(model, name).tobytes() for name in PHYSICAL_PARAMETERS)
 
 
 class LeanEnv(SawyerXYZEnv):
     """Meta-World's physics, resets and rewards, without the overhead around them. `lean_env` mixes it into a task's class."""
 
-    def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
+    def _initialize_simulation(self) -> tuple:
         model = copy.copy(load_model(self.fullpath))  # its own, which a user may change freely
         data = mujoco.MjData(model)
         self.get_body_com = functools.cache(lambda name: data.body(name).xpos)  # live views, looked up once
+        self.fingertips = data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos
+        self.mocap = data.mocap_pos[0]
         self.pads = [model.geom("leftpad_geom").id, model.geom("rightpad_geom").id]
         return model, data
 
-    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[ndarray, Record]:
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
         self.first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
         return super().reset(seed, options)
 
@@ -921,7 +919,8 @@ class LeanEnv(SawyerXYZEnv):
             return super()._reset_hand(0)
         state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
         mujoco.mj_getState(self.model, self.data, state, PHYSICS)
-        key = hash((steps, self.frame_skip, *self.hand_init_pos, state.tobytes(), physical_parameters(self.model)))
+        inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
+        key = hash(b"".join(map(np.array, inputs)))
         if key not in SETTLED_PHYSICS:
             if len(SETTLED_PHYSICS) > 5_000:
                 SETTLED_PHYSICS.clear()
@@ -929,6 +928,8 @@ class LeanEnv(SawyerXYZEnv):
             mujoco.mj_getState(self.model, self.data, SETTLED_PHYSICS.setdefault(key, state), PHYSICS)
         mujoco.mj_setState(self.model, self.data, SETTLED_PHYSICS[key], PHYSICS)
         super()._reset_hand(1)  # a real last step fills in positions and contacts
+
+    tcp_center = property(lambda self: (self.fingertips[0] + self.fingertips[1]) / 2.0)
 
     def touching_object(self, object_geom_id: int) -> bool:
         contacts, force = self.data.contact, dict.fromkeys(self.pads, 0.0)
@@ -941,17 +942,18 @@ class LeanEnv(SawyerXYZEnv):
         positions, quats = self._get_pos_objects(), self._get_quat_objects()
         gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
         second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
-        return np.concatenate((self.get_body_com("hand"), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
+        return np.concatenate((self.get_endeff_pos(), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
 
-    def step(self, action: ndarray) -> tuple[ndarray, float, bool, bool, Record]:
-        mocap, space = self.data.mocap_pos[0], self.sawyer_observation_space
-        target = mocap + np.minimum(np.maximum(action[:3], -1), 1) * self.action_scale  # quicker than clip
-        mocap[:] = np.minimum(np.maximum(target, self.mocap_low), self.mocap_high)
-        self.data.ctrl[:] = action[3], -action[3]
-        mujoco.mj_step(self.model, self.data, self.frame_skip)
+    def set_xyz_action(self, action: ndarray) -> None:
+        movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
+        np.minimum(np.maximum(self.mocap + movement * self.action_scale, self.mocap_low), self.mocap_high, out=self.mocap)
+
+    def step(self, action: ndarray) -> tuple:
+        self.set_xyz_action(np.asarray(action[:3]))
+        self.do_simulation([action[3], -action[3]], self.frame_skip)
         mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
-        obs = np.minimum(np.maximum(self._get_obs(), space.low), space.high)
+        obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
         reward, info = self.evaluate_state(obs, action)
         if self.rewards == "sparse":
             reward = 10.0 if info["success"] else 0.0
@@ -961,8 +963,8 @@ class LeanEnv(SawyerXYZEnv):
 def lean_env(task: str | type[SawyerXYZEnv], reward_function_version: str = "v2") -> gymnasium.Env:
     """The environment of a Meta-World task, given by its name, or as a subclass of its class."""
     task_class = metaworld.ALL_V3_ENVIRONMENTS[task] if isinstance(task, str) else task
-    slow = {name: getattr(task_class, name) for name in ("compute_reward", "_gripper_caging_reward", "_get_quat_objects")}
-    fast = {name: with_fast_helpers(method) for name, method in slow.items() if method.__module__.startswith("metaworld.")}
+    slow = [task_class.compute_reward, task_class._gripper_caging_reward, task_class._get_quat_objects, task_class._get_obs]
+    fast = {method.__name__: with_fast_helpers(method) for method in slow if method.__module__.startswith("metaworld.")}
     env = type(task_class.__name__, (task_class, LeanEnv), fast)()
     env.rewards, env.reward_function_version = reward_function_version, "v1" if reward_function_version == "v1" else "v2"
     env.observation_space.low[36:39], env.observation_space.high[36:39] = -2, 2  # Meta-World's 0 to 0 would not hold the goal
@@ -991,7 +993,10 @@ def build_env(builder: EnvBuilder, task: str, args: Args) -> Any:
 
 def observation_size(args: Args) -> int:
     with build_env(make_env, task_names(args)[0], args) as env:
-        return math.prod(env.observation_space.shape)
+        size = math.prod(env.observation_space.shape)
+    if size < 39 and args.features != "raw":
+        raise Refusal(f"--features {args.features} needs Meta-World's 39 numbers, and {env} gives {size}; use --features raw")
+    return size
 
 
 def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = 50) -> ndarray:
@@ -1011,7 +1016,7 @@ def fingerprint(env: Any) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
     numbers = [value for value in vars(env).values() if isinstance(value, int | float | ndarray | Box)]
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), numbers]) + inner
+    return pickle.dumps([str(env), *vars(env), numbers, inner])
 
 
 def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
@@ -1030,7 +1035,7 @@ def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bo
     if len(first_obs) != observation_size(args):
         raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
     if observations[0] != observations[2]:
-        remedy = "normalise inside the agent, as --whiten does, and draw random numbers from self.np_random"
+        remedy = "normalise inside the agent, as MT-SAC's --whiten does, and draw random numbers from self.np_random"
         raise Refusal(f"the observations of {env} depend on earlier episodes, so its policy could not be scored; {remedy}")
     return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
 
@@ -1088,9 +1093,9 @@ class Simulator:
 
     def __init__(self, make_env: EnvBuilder, training_env: EnvBuilder, args: Args) -> None:
         self.builders, self.args = {False: make_env, True: training_env}, args
-        self.pool: dict[tuple[str, bool, int], Any] = {}  # by task, purpose and number; the stalest first
+        self.pool: dict[tuple, Any] = {}  # by task, purpose and number; the stalest first
 
-    def start(self, starts: dict[int, Start], training: bool) -> dict[int, ndarray]:
+    def start(self, starts: dict[int, Start], training: bool) -> dict:
         tasks = [task for task, _, _ in starts.values()]
         keys = [(task, training, tasks[:place].count(task)) for place, task in enumerate(tasks)]
         idle = [key for key in self.pool if key not in keys]
@@ -1101,13 +1106,13 @@ class Simulator:
         self.rows = dict(zip(starts, keys, strict=True))
         return self.restart(starts)
 
-    def restart(self, starts: dict[int, Start]) -> dict[int, ndarray]:
+    def restart(self, starts: dict[int, Start]) -> dict:
         return {row: start_episode(self.pool[key], self.args, *starts[row]) for row, key in self.rows.items() if row in starts}
 
-    def step(self, actions: ndarray, repeats: list[int]) -> dict[int, tuple]:
+    def step(self, actions: ndarray, repeats: list[int]) -> dict:
         return {row: hold_action(self.pool[key], actions[row], repeats[row]) for row, key in self.rows.items() if repeats[row]}
 
-    def serve(self, pipe: Any, parents_pipes: list[Any], parents_make_env: EnvBuilder) -> None:
+    def serve(self, pipe: Any, parents_pipes: list, parents_make_env: EnvBuilder) -> None:
         """A worker's life. If its environment raises, it prints the traceback and dies, and the main process notices."""
         if parents_make_env is not make_env:  # a spawned worker imports the script anew
             sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
@@ -1129,11 +1134,11 @@ class Simulator:
 class VectorEnv:
     """Episodes in lockstep, each row on any task and goal. Workers step while the caller learns; then it steps its own."""
 
-    def __init__(self, simulator: Simulator, num_workers: int, poll: Callable[[], None] = lambda: None) -> None:
+    def __init__(self, simulator: Simulator, num_workers: int, poll: Callable = lambda: None) -> None:
         self.simulator, self.poll = simulator, poll
         self.env_steps, self.waited_seconds = 0, 0.0
-        self.workers: dict[Any, Any] = {}  # by our end of their pipes
-        context: Any = multiprocessing.get_context("fork" if sys.platform == "linux" else "spawn")
+        self.workers: dict = {}  # the processes, by our end of their pipes
+        context: Any = mp.get_context(mp.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None))
         for _ in range(num_workers):
             ours, theirs = context.Pipe()
             worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
@@ -1167,8 +1172,7 @@ class VectorEnv:
         """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
         self.busy_seconds += time.perf_counter() - self.sent_at
         outcomes, mean_rewards = self.receive(), np.zeros(len(self.obs))
-        if outcomes:
-            rows = np.array(list(outcomes))
+        if rows := list(outcomes):
             obs, rewards, solved, steps, terminated, truncated, seconds = map(np.array, zip(*outcomes.values(), strict=True))
             mean_rewards[rows] = rewards / np.where(terminated, self.repeats[rows], steps)
             self.obs[rows], self.succeeding[rows] = obs, solved
@@ -1189,7 +1193,7 @@ class VectorEnv:
                 pipe.send(call)
         self.own_call, self.sent_at = calls[-1], time.perf_counter()
 
-    def receive(self) -> dict[int, Any]:
+    def receive(self) -> dict:
         started = time.perf_counter()
         replies = getattr(self.simulator, self.own_call[0])(*self.own_call[1:])
         for pipe, worker in self.workers.items():
@@ -1290,13 +1294,10 @@ def evaluate(agent: Any, envs: VectorEnv, goals: dict[str, ndarray], num_goals: 
         solved[goal_ids, task_ids], returns[goal_ids, task_ids] = envs.solved, envs.returns
         time_limit = envs.steps[envs.truncated].min(initial=time_limit)  # an environment may have a shorter one of its own
     task_returns = returns[:GOALS_FOR_RETURNS].mean(0)
-    return {
-        "success": float(solved.mean()),
-        "return": round(float(task_returns.mean()), 2),
-        "by_task": dict(zip(names, solved.mean(0).tolist(), strict=True)),
-        "return_by_task": dict(zip(names, task_returns.round(2).tolist(), strict=True)),
-        "protocol": f"multi-task/{num_goals}-goals/{time_limit}-steps",
-    }
+    scores: Record = {"success": float(solved.mean()), "return": round(float(task_returns.mean()), 2)}
+    scores["by_task"] = dict(zip(names, solved.mean(0).tolist(), strict=True))
+    scores["return_by_task"] = dict(zip(names, task_returns.round(2).tolist(), strict=True))
+    return scores | {"protocol": f"multi-task/{num_goals}-goals/{time_limit}-steps"}
 
 
 # --- shared: run folder ---
@@ -1304,6 +1305,7 @@ RUN_FORMAT = 2
 RUN_FILES = "script.py", "policy.pt", "evals.jsonl", "result.json", "config.json", "checkpoint.pt"
 SCRIPT, POLICY, EVALS, RESULT, CONFIG, CHECKPOINT = RUN_FILES
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited while it runs
+new_agent = torch.random.fork_rng(devices=[])(make_agent)  # leaves the caller's random numbers alone
 
 
 def write_atomically(path: Path, content: bytes) -> None:
@@ -1353,8 +1355,7 @@ def load_tensors(path: Path) -> Record:
 def read_config(folder: Path) -> Record:
     config = read_json(folder / CONFIG)
     if not isinstance(config.get("run"), dict) or config["run"].get("format") != RUN_FORMAT:
-        remedy = f"if an earlier release wrote it, run python benchmark/upgrade.py {folder}; else choose another folder"
-        raise Refusal(f"{folder / CONFIG} is not that of a run of format {RUN_FORMAT}; {remedy}")
+        raise Refusal(f"{folder / CONFIG} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
     return config
 
 
@@ -1374,11 +1375,6 @@ def states_of(parts: Record) -> Record:
     """Copies, on the CPU, of the state of modules, optimisers and dicts of tensors."""
     states = {name: part if isinstance(part, dict) else part.state_dict() for name, part in parts.items()}
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), states)
-
-
-def new_agent(weights: Record, args: Args, **options: Any) -> Agent:
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
-        return make_agent(weights, args, **options)
 
 
 def probe(weights: Record, args: Args, names: Sequence[str]) -> Tensors:
@@ -1432,9 +1428,9 @@ def inherit(networks: Record, args: Args) -> Record:
     if ours and not torch.allclose(load_agent(parent).probe(ours["obs"], shared), ours["actions"], atol=1e-5):
         raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
     record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
-    record["env_steps"] = read_json(parent / RESULT)["env_steps"] if (parent / RESULT).exists() else None
-    kept = "id", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
-    return record | {"networks": list(networks)} | {key: (config | config["run"]).get(key) for key in kept}
+    facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
+    kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
+    return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
 
 
 @torch.no_grad()
@@ -1464,7 +1460,7 @@ class ReplayFiles:
 
     def __init__(self, store: EpisodeStore) -> None:
         self.store = store
-        self.chunks: list[tuple[int, int]] = []  # the ranges of episodes that are on disk
+        self.chunks: list = []  # the ranges of episodes that are on disk
 
     @contextmanager
     def saving(self, folder: Path, state: Record) -> Iterator[None]:
@@ -1530,7 +1526,6 @@ class Run(ExitStack):
         self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
         self.seconds = dict.fromkeys(["simulation", "learning", "evaluation", "checkpoints"], 0.0)
         self.env_steps = self.stop_signal = 0
-        self.busy = 0.0  # in the last round, the time spent learning between steps over that spent simulating
         self.evals: list[Record] = []
         self.row: Record = {}
         self.rng = np.random.default_rng(args.seed)
@@ -1540,6 +1535,7 @@ class Run(ExitStack):
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
+        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
         for name, part in parts.items():
             if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
                 raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
@@ -1622,8 +1618,8 @@ class Run(ExitStack):
             self.callback(signal.signal, number, previous)
         self._write_first_files(config)
         print(f"Training in {folder} from step {self.env_steps:,}, on {self.device} with {workers} workers", flush=True)
-        pace = {"unit": " steps", "smoothing": 0, "mininterval": 0.1 if sys.stderr.isatty() else 10}  # for a log file
-        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, **pace))
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, mininterval=interval))
         self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.env_steps))  # hides rows past the checkpoint
         self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), self.env_steps)
         self.write_metrics(self.row)
@@ -1637,7 +1633,7 @@ class Run(ExitStack):
         try:
             self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False))
         except OSError as error:
-            if isinstance(error, filelock.Timeout) or not os.access(self.folder / ".", os.W_OK | os.X_OK):
+            if isinstance(error, filelock.Timeout) or not os.access(self.folder, os.W_OK):
                 raise Refusal(f"{self.folder} is in use or unwritable ({error}); choose another --run-dir") from None
             print(f"The file system of {self.folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
 
@@ -1656,7 +1652,7 @@ class Run(ExitStack):
         self.seconds, state = saved["seconds"], saved["state"]
         self.started -= saved["wall_seconds"]
         if self.args.total_timesteps <= self.env_steps - self.round_steps:
-            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
+            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; earlier results are in its finished-*")
         load_states(self.parts, state, f"the checkpoint does not fit this script; use benchmark/upgrade.py, or its {SCRIPT}")
         if self.replay:
             self.replay.load(self.folder / "replay", state)
@@ -1687,12 +1683,12 @@ class Run(ExitStack):
 
     def _end_round(self, seconds: float) -> None:
         envs, tasks = self.envs, np.array(self.tasks)
-        self.env_steps, self.busy = envs.env_steps, envs.busy_seconds / envs.simulated_seconds
+        self.env_steps, self.busy = envs.env_steps, (self.busy + envs.busy_seconds / envs.simulated_seconds) / 2
         self.seconds["simulation"] += envs.waited_seconds
         self.seconds["learning"] += seconds - envs.waited_seconds
         row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
-        row |= {f"success/{task}": envs.solved[tasks == task].mean() for task in set(self.tasks)}
-        row |= {f"return/{task}": envs.returns[tasks == task].mean() for task in set(self.tasks)}
+        row |= {f"success/{task}": envs.solved[tasks == task].mean() for task in tasks}
+        row |= {f"return/{task}": envs.returns[tasks == task].mean() for task in tasks}
         row |= {f"time/{part}": total for part, total in self.seconds.items()}
         row["charts/SPS"] = self.env_steps / (self.seconds["simulation"] + self.seconds["learning"])
         row["charts/simulation_SPS"] = envs.steps.sum() / envs.simulated_seconds
@@ -1741,9 +1737,9 @@ def main() -> None:
     try:
         train(parse_args())
     except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("allocate memory|CUDA", str(error)):
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|CUDA|CxxCompiler", str(error)):
             raise
-        remedy = "; try smaller sizes, or --device cpu" if isinstance(error, MemoryError | RuntimeError) else ""
+        remedy = "; try smaller sizes, --device cpu, or --no-compile" if isinstance(error, MemoryError | RuntimeError) else ""
         print(f"error: {error}{remedy}", file=sys.stderr)
         sys.exit(1 if isinstance(error, FloatingPointError | OSError) else 2)
 

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -156,3 +157,11 @@ def score_on_stock_metaworld(agent, name):
         returns.append(sum(float(reward) for reward, _ in steps))
         solved.append(any(success for _, success in steps))
     return np.mean(solved), np.mean(returns[:5])
+
+
+def recipe(title):
+    """The (old, new) pairs of the diff under this heading of docs/recipes.md."""
+    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    diff = re.search(rf"## {title}\n.*?```diff\n(.*?)```", page, re.DOTALL)[1]
+    hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
+    return [tuple("".join(line[1:] for line in hunk if line[0] != other_side) for other_side in "+-") for hunk in hunks]
