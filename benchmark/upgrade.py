@@ -44,7 +44,7 @@ EARLIER_MEANINGS: dict[str, dict[str, Any]] = {
         focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0, average_over=1, cool_down=[]
     ),
     "rl2_transformer_ml": dict(
-        context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial", retry_noise=0.0
+        context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial", retry_noise=0.0, reward_range=[0, 10]
     ),
 }
 FORMAT_1_HASHES = "c977476510340f1e", "b3b438f3d6060661", "39d62fdbcc59e109"  # how those of the three released scripts begin
