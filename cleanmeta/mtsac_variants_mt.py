@@ -1,239 +1,210 @@
-"""Multi-task SAC with the field's architectures, and PCGrad, on Meta-World, in one file.
+"""Multi-task SAC with published architectures and PCGrad, on Meta-World, in one file. Documentation: docs/mtsac_variants.md.
 
     python cleanmeta/mtsac_variants_mt.py --architecture moore
     python cleanmeta/mtsac_variants_mt.py --architecture multihead --pcgrad
-    python cleanmeta/mtsac_variants_mt.py --architecture paco --preset reference --device cuda --compile
 
-Every batch is (tasks, rows, ...), with equal rows of every task, so a task's own weights take one batched product.
-To add an architecture, write one more subclass of `Architecture`.
-
-Training goes in rounds. A round plays one episode in every environment and updates the networks while the simulators
-step; its episodes then join the replay. All that shapes learning comes first, and ends with `train`.
-Documentation: docs/mtsac_variants.md, and docs/modifying.md on changing it.
+Every batch is (tasks, rows, ...), with equal rows for each task, so the weights of single tasks take one batched product.
+To add an architecture, write one more subclass of `Architecture`. All that shapes learning comes first, and ends with `train`.
 """
 
 import copy
 import difflib
-import errno
 import functools
-import gc
-import hashlib
 import io
 import json
 import math
-import multiprocessing
+import multiprocessing as mp
 import os
 import pickle
-import platform
-import random
 import re
 import shlex
-import shutil
 import signal
 import sys
 import threading
 import time
-import traceback
-import uuid
 import zipfile
-import zlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
-from dataclasses import asdict, dataclass, fields, replace
+from hashlib import sha256
 from importlib import metadata
+from operator import attrgetter
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple, Self, cast, get_args, get_origin, get_type_hints
+from types import FunctionType, SimpleNamespace
+from typing import Annotated, Any, Literal, NamedTuple
 
 import filelock
 import gymnasium
+import joblib
 import metaworld
 import mujoco
 import numpy as np
 import psutil
+import pydantic
 import torch
 import torch.nn.functional as F
 import tyro
-from metaworld import env_dict
+from gymnasium.spaces import Box
 from metaworld.sawyer_xyz_env import SawyerXYZEnv
 from metaworld.utils import reward_utils
+from numpy import ndarray
+from pydantic import Field
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Architecture", "Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args"]
-__all__ += ["pcgrad_weights", "train"]
+__all__ += ["pcgrad_weights", "train", "training_env"]
 
-# --- begin common block: flag types ---
-COUNT_SYNTAX = tyro.constructors.PrimitiveConstructorSpec(  # 2e7 and 20_000_000 are counts too
-    1, "INT", lambda words: read_count(words[0]), lambda value: isinstance(value, int), lambda value: [str(value)]
-)
-Count = Annotated[int, (1, 10**13), COUNT_SYNTAX]  # the pair is the valid range
-CountOrZero = Annotated[int, (0, 10**13), COUNT_SYNTAX]
-Few = Annotated[int, (1, 64), COUNT_SYNTAX]
-Many = Annotated[int, (1, 1000), COUNT_SYNTAX]
-Width = Annotated[int, (1, 8192), COUNT_SYNTAX]
-BatchSize = Annotated[int, (1, 250_000), COUNT_SYNTAX]
-Seed = Annotated[int, (0, 2**32 - 2), COUNT_SYNTAX]
-Horizon = Annotated[int, (1, 500), COUNT_SYNTAX]
-GoalCount = Annotated[int, (1, 50), COUNT_SYNTAX]
-Fraction = Annotated[float, (0, 1)]
-Discount = Annotated[float, (0, 0.9999)]
-Positive = Annotated[float, (1e-12, 2**53)]
-NonNegative = Annotated[float, (0, 2**53)]
-
-
-class Settings:
-    """Remembers which settings were given, so that a preset, a file or a resumed run can supply the others."""
-
-    __slots__ = ("given",)
-    given: set[str]
-    unrecorded: dict[str, Any] = {}  # what a run's config.json means by lacking a setting, if not its default
-    method_settings: tuple[str, ...] = ()  # those that choose among the script's methods; `preset_settings` gets them too
-    network_settings: dict[str, str] = {}  # for each network in policy.pt, those that --init-from cannot change
-
-    def __new__(cls, *values: Any, **named: Any) -> Self:
-        self = super().__new__(cls)
-        self.given = {*named, *(field.name for field in fields(Args)[: len(values)])}
-        return self
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name in vars(self):
-            self.given.add(name)
-        super().__setattr__(name, value)
+# --- shared: flag types ---
+AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
+Integer = Annotated[int, AS_FLOAT]  # so that 2e7 is one too
+CountOrZero = Annotated[Integer, Field(ge=0, le=10**13)]
+Count = Annotated[CountOrZero, Field(gt=0)]
+Few = Annotated[Count, Field(le=64)]
+Many = Annotated[Count, Field(le=1000)]
+Width = Annotated[Count, Field(le=8192)]
+Seed = Annotated[CountOrZero, Field(le=2**32 - 2)]
+Horizon = Annotated[Count, Field(le=500)]
+GoalCount = Annotated[Count, Field(le=50)]
+Fraction = Annotated[float, Field(ge=0, le=1)]
+Discount = Annotated[Fraction, Field(le=0.9999)]
+NonNegative = Annotated[float, Field(ge=0, le=2**53)]
+Positive = Annotated[NonNegative, Field(gt=0)]
+Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00-\x1f]+$")]
+Record = dict[str, Any]  # settings, scores or saved state, by name
+Tensors = dict[str, Tensor]
 
 
-# --- end common block: flag types ---
+class Settings(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
+    def __init__(self, remedy: str = "see --help", /, **settings: Any) -> None:
+        try:
+            super().__init__(**settings)
+        except pydantic.ValidationError as error:
+            first = error.errors()[0]
+            raise Refusal(f"{flag(str(first['loc'][0])):.80} {first['input']!r:.80}: {first['msg']}; {remedy}") from None
 
-Preset = Literal["plain", "fast", "reference"]  # the first is the default
+
+# --- end ---
 
 
-@dataclass
 class Args(Settings):
-    """Variants of multi-task SAC on Meta-World. The defaults shown are those of multihead with `--preset plain` on MT10.
+    """Variants of multi-task SAC. Steps are summed over all environments. The defaults are multi-head SAC's on MT10."""
 
-    Every count of steps is environment steps, summed over all environments.
-    """
-
-    benchmark: str = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
-    architecture: str = "multihead"  # mlp, multihead, soft-modules, paco or moore, for the actor and the critics
+    benchmark: Text = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
+    preset: Literal["plain", "reference"] = "plain"  # a learner sized for a CPU, or the published hyperparameters
+    architecture: Text = "multihead"  # mlp, multihead, soft-modules, paco or moore, for the actor and the critics
     pcgrad: bool = False  # remove from each task's gradient the parts that conflict with other tasks' gradients
     total_timesteps: Count = 2_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode
     envs_per_task: Many = 2  # episodes of each task in a round
     eval_every: CountOrZero = 200_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 2  # goals per task in those evaluations
-    # --- begin common block: flags ---
-    final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
-    eval_episode_length: Horizon = 500  # steps in an evaluation episode
-    tasks: tuple[str, ...] = ()  # one task, or a custom set in place of the benchmark's
-    preset: Preset = get_args(Preset)[0]  # sets other flags; fast is tuned for a CPU, and reference is as published
-    config: str | None = None  # a JSON file of settings; it overrides the preset, and flags override it
-    init_from: str | None = None  # a run folder whose networks this run starts from; tasks are matched by name
+    # --- shared: flags ---
+    tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # one task, or a custom set in place of the benchmark's
+    config: Text | None = None  # a JSON file of settings; it overrides the preset, and flags override it
+    init_from: Text | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
-    exp_name: str = Path(__file__).stem  # the experiment's name
-    run_dir: str | None = None  # the run's folder, by default a new one under runs/; a run that is there resumes
+    train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
+    reward_function_version: Literal["v2", "v1", "sparse"] = "v2"  # Meta-World's rewards, or 10 for each successful step
+    final_eval_goals: GoalCount = 50  # goals per task in the final evaluation
+    eval_episode_length: Horizon = 500  # steps in an evaluation episode
+    exp_name: Text = Path(__file__).stem  # the experiment's name
+    run_dir: Text | None = None  # the run's folder, by default a new one under runs/; a run that is there resumes
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    num_workers: CountOrZero | None = None  # simulation processes beside the main one; by default one per spare core
-    torch_threads: Count = 1  # threads for learning on the CPU; runs repeat bit for bit only with 1
-    device: str = "auto"  # auto, cpu, cuda or cuda:N
+    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # simulation processes; by default the spare cores
+    torch_threads: Many = 1  # threads for learning on the CPU; runs repeat bit for bit only with 1
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d\d?)?)$")] = "auto"  # auto, cpu, cuda or cuda:N
     compile: bool = False  # compile the losses, and on a GPU replay each update as a CUDA graph
     amp: bool = False  # run the networks in bfloat16 while learning
     track: bool = False  # also log to Weights & Biases
-    wandb_project_name: str = "cleanmeta"  # the Weights & Biases project
-    wandb_entity: str | None = None  # the Weights & Biases team
-    # --- end common block: flags ---
+    wandb_project_name: Text = "cleanmeta"  # the Weights & Biases project
+    wandb_entity: Text | None = None  # the Weights & Biases team
+    # --- end ---
 
     # Data
-    reward_function_version: Literal["v2", "v1", "sparse"] = "v2"  # Meta-World's, or 10 on a step that is a success
-    train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
     features: Literal["raw", "relative"] = "raw"  # the observation, or scaled relative positions and movements
-    whiten: bool = True  # decorrelate those, by the statistics of all that was collected
+    whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     action_repeat: Horizon = 1  # steps for which each action is held
-    buffer_size: Count = 4_000_000  # steps that the replay holds
+    buffer_size: Count = 4_000_000  # steps that the replay buffer holds
     learning_starts: CountOrZero = 7_500  # steps before the first update; at least one round
 
     # Networks
-    network: Literal["layernorm", "published"] = "layernorm"  # LayerNorm, or the published first weights and clipped log std
+    network: Literal["layernorm", "published"] = "layernorm"  # LayerNorm, or He initialisation and a clipped log std
     actor_width: Width = 128  # units in each hidden layer of the actor
     critic_width: Width = 256  # units in each hidden layer of a critic
-    hidden_layers: Few = 2  # layers of that width
+    hidden_layers: Few = 2  # hidden layers in every network
     num_experts: Few = 4  # MOORE's experts, PaCo's parameter sets, or Soft Modules' modules in each layer
-    module_width: Width = 256  # Soft Modules: units in a module
-    module_layers: Few = 2  # Soft Modules: layers of modules
-    min_log_std: Annotated[float, (-20, -0.1)] = -5.0  # the policy's log std stays between this and 2
+    module_width: Width = 256  # units in each module of Soft Modules
+    module_layers: Few = 2  # layers of modules in Soft Modules
+    min_log_std: Annotated[float, Field(ge=-20, le=-0.1)] = -5.0  # the policy's log std stays between this and 2
     num_critics: Few = 1  # critics in the ensemble
 
     # Updates
-    reward_scaling: Literal["return", "none"] = "return"  # scale each task's rewards by its largest return
+    reward_scaling: Literal["return", "none"] = "return"  # scale each task's rewards by its largest return, or leave them
     gamma: Discount = 0.99  # the discount per environment step
     n_step: Horizon = 5  # actions between a state and the one that its target bootstraps from
-    batch_size: BatchSize = 250  # transitions in a batch; a multiple of the number of tasks
-    steps_per_update: Annotated[float, (1e-3, 1e13)] = 40.0  # environment steps for each critic update
+    batch_size: Annotated[Count, Field(le=250_000)] = 250  # transitions in a batch; a multiple of the number of tasks
+    steps_per_update: Annotated[float, Field(ge=1e-3)] = 40.0  # environment steps for each critic update
     policy_frequency: Count = 2  # critic updates for each update of the actor, the temperatures and the target critics
     tau: Fraction = 0.02  # how far the target critics move at each of their updates
     policy_lr: Positive = 1e-3  # the learning rate of the actor, and of weights that it shares with the critics
     q_lr: Positive = 1e-3  # the learning rate of the critics
     alpha_lr: Positive = 1e-3  # the learning rate of the temperatures
     weight_decay: Fraction = 0.01  # AdamW's weight decay
-    max_grad_norm: NonNegative = 0.0  # the longest gradient of the actor, and of the critics; 0 for no limit
+    max_grad_norm: NonNegative = 0.0  # clip the actor's and the critics' gradients to this norm; 0 for no clipping
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
-    target_entropy: Annotated[float, (-100, 2.77)] = -2.0  # the policy entropy that the temperatures aim for
+    target_entropy: Annotated[float, Field(ge=-100, le=2.77)] = -2.0  # the policy entropy that the temperatures aim for
     bound_alpha: bool = False  # keep each log temperature between -10 and 0, as PaCo does
-    balance_losses: bool = False  # weight up the tasks with low temperatures, as Soft Modules does
-    loss_limit: NonNegative = 0.0  # leave a task with a larger loss out of the update, as PaCo does; 0 for no limit
-    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which only the critics learn
-    anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the pull towards the parent's actions halves
-
-    method_settings = "architecture", "pcgrad"
-    network_settings = dict(critics="critic_width num_critics reward_scaling")
-    network_settings |= dict(actor="architecture features whiten network actor_width hidden_layers min_log_std")
-    network_settings["actor"] += " action_repeat num_experts module_width module_layers"
+    balance_losses: bool = False  # give more weight to the losses of tasks with low temperatures, as Soft Modules does
+    loss_limit: NonNegative = 0.0  # a task with a larger loss skips the update, as in PaCo, unless all would; 0 for no limit
+    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the actor stays frozen
+    anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the penalty towards the parent's actions halves
 
 
-def preset_settings(preset: str, num_tasks: int, architecture: str = "multihead", pcgrad: bool = False) -> dict[str, Any]:
+METHOD_SETTINGS = ["architecture", "pcgrad"]  # those that choose among a script's methods; reports name them
+NETWORK_SETTINGS = ["architecture", "features", "whiten", "action_repeat", "network", "actor_width", "critic_width"]
+NETWORK_SETTINGS += ["hidden_layers", "num_experts", "module_width", "module_layers", "min_log_std", "num_critics"]
+NETWORK_SETTINGS += ["reward_scaling"]  # a warm start takes all these from its parent
+
+
+def preset_settings(args: Args, num_tasks: int) -> Record:
     """What a preset changes from the defaults above."""
-    many = num_tasks > 10
-    methods: dict[str, dict[str, Any]] = {
-        "soft-modules": dict(num_experts=2, balance_losses=True),
-        "paco": dict(num_experts=20 if many else 5, bound_alpha=True),
-        "moore": dict(num_experts=6 if many else 4),
+    many_tasks = num_tasks > 10
+    methods: dict[str, Record] = {
+        "soft-modules": dict(num_experts=2, balance_losses=True, hidden_layers=2),
+        "paco": dict(num_experts=20 if many_tasks else 5, bound_alpha=True, loss_limit=3000.0),
+        "moore": dict(num_experts=6 if many_tasks else 4, hidden_layers=3),
     }
-    settings = methods.get(architecture, {})
-    if preset == "reference":  # metaworld-algorithms, with what it leaves out of PaCo
-        methods = {
-            "soft-modules": dict(hidden_layers=2),
-            "paco": dict(min_log_std=-10.0, alpha_lr=1e-4, loss_limit=3000.0),
-            "moore": dict(min_log_std=-10.0, alpha_lr=1e-4),
-        }
-        return (
-            dict(total_timesteps=2_000_000 * num_tasks, envs_per_task=1, eval_every=20_000 * num_tasks, eval_goals=5)
-            | dict(whiten=False, buffer_size=100_000 * num_tasks, learning_starts=4000 * num_tasks, network="published")
-            | dict(actor_width=400, critic_width=400, hidden_layers=3, min_log_std=-20.0, num_critics=2, reward_scaling="none")
-            | dict(n_step=1, batch_size=128 * num_tasks, steps_per_update=num_tasks, policy_frequency=1, tau=0.005)
-            | dict(policy_lr=3e-4, q_lr=3e-4, alpha_lr=3e-4, weight_decay=0.0, max_grad_norm=1.0, alpha=1.0)
-            | dict(target_entropy=-4.0, **settings, **methods.get(architecture, {}))
-        )
-    methods = {  # sizes at which an update costs about the same
-        "soft-modules": dict(actor_width=128, critic_width=128, module_width=96),
-        "paco": dict(loss_limit=30.0),  # returns are scaled to 9
-        "moore": dict(actor_width=64, critic_width=128, hidden_layers=3),
-    }
-    settings |= methods.get(architecture, {}) | dict(envs_per_task=math.ceil(20 / num_tasks))
-    settings |= dict(eval_goals=math.ceil(20 / num_tasks), batch_size=num_tasks * max(250 // num_tasks, 8))
-    if many:
-        settings |= dict(total_timesteps=6_000_000, eval_every=1_000_000, steps_per_update=50)
-    if preset == "fast":  # the aids of mtsac_mt.py that keep the tasks' shares equal
-        settings |= dict(total_timesteps=3_600_000 if many else 1_000_000, eval_every=500_000 if many else 100_000)
-        settings |= dict(episode_length=150, features="relative", whiten=False, action_repeat=3, n_step=2)
-    return settings
+    if args.preset == "reference":  # metaworld-algorithms, with what it leaves out of PaCo
+        settings: Record = dict(total_timesteps=2_000_000 * num_tasks, eval_every=20_000 * num_tasks, eval_goals=5)
+        settings |= dict(envs_per_task=1, whiten=False, buffer_size=100_000 * num_tasks, learning_starts=4000 * num_tasks)
+        settings |= dict(network="published", actor_width=400, critic_width=400, hidden_layers=3, num_critics=2)
+        settings |= dict(reward_scaling="none", n_step=1, batch_size=128 * num_tasks, steps_per_update=num_tasks)
+        settings |= dict(policy_frequency=1, tau=0.005, policy_lr=3e-4, q_lr=3e-4, weight_decay=0.0, max_grad_norm=1.0)
+        settings |= dict(alpha=1.0, target_entropy=-4.0, min_log_std=-20.0, alpha_lr=3e-4)
+        if args.architecture in ("paco", "moore"):
+            settings |= dict(min_log_std=-10.0, alpha_lr=1e-4)
+        return settings | methods.get(args.architecture, {})
+    methods["soft-modules"] |= dict(critic_width=128, module_width=96)  # sizes at which an update costs about the same
+    methods["moore"] |= dict(actor_width=64, critic_width=128)
+    if args.reward_scaling == "return":  # scaled returns give smaller losses
+        methods["paco"] |= dict(loss_limit=30.0)
+    settings = dict(total_timesteps=6_000_000, eval_every=1_000_000, steps_per_update=50) if many_tasks else {}
+    settings |= dict(envs_per_task=math.ceil(20 / num_tasks), eval_goals=math.ceil(20 / num_tasks))
+    return settings | dict(batch_size=num_tasks * max(250 // num_tasks, 8)) | methods.get(args.architecture, {})
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
-    """Builds every environment of training and evaluation. Wrap it, or return a stock Meta-World one or a subclass."""
+    """The problem: training, evaluation and every tool play this. Wrap it, or return a stock Meta-World environment."""
     return lean_env(task, args.reward_function_version)
+
+
+def training_env(task: str, args: Args) -> gymnasium.Env:
+    """The place for wrappers that only training should see, such as reward shaping or randomised dynamics."""
+    return make_env(task, args)
 
 
 # Features. They are hand-made, and so part of the method.
@@ -242,8 +213,8 @@ HAND, GRIPPER, ITEM, ITEM_QUAT, SECOND_ITEM = slice(0, 3), slice(3, 4), slice(4,
 PREVIOUS_FRAME, GOAL = slice(18, 36), slice(36, 39)
 
 
-def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
-    """(batch, 39) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+def extract_features(obs: ndarray, kind: str) -> ndarray:
+    """(batch, observation) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
     if kind == "raw":
         return obs
     hand, gripper, item, second_item, goal = (obs[:, part] for part in (HAND, GRIPPER, ITEM, SECOND_ITEM, GOAL))
@@ -261,40 +232,31 @@ def extract_features(obs: np.ndarray, kind: str) -> np.ndarray:
         20 * (gripper - previous[:, GRIPPER]),
         (100 * (item - previous[:, ITEM])).clip(-5, 5),
     ]
-    return np.concatenate(features, axis=1).clip(-10, 10)
+    return np.hstack([np.hstack(features).clip(-10, 10), obs[:, GOAL.stop :]])  # then whatever a wrapper has appended
 
 
-def count_features(kind: str) -> int:
-    return extract_features(np.zeros((1, OBS_DIM)), kind).shape[1]
+def count_features(args: Args) -> int:
+    return extract_features(np.zeros((1, observation_size(args))), args.features).shape[1]
 
 
-# --- begin common block: whitening ---
+# --- shared: whitening ---
 class Whitening(nn.Module):
-    """Decorrelates features (ZCA) by all that were collected, and adds a close-up, tanh(3z). It knows no feature's meaning.
-
-    An observation's two frames are almost equal. This brings out their difference, which is the movement.
-    """
-
-    count: Tensor
-    moments: Tensor
-    mean: Tensor
-    matrix: Tensor
+    """Decorrelates features (ZCA), and adds a close-up, tanh(3z). It brings out the small difference between two frames."""
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("count", torch.zeros((), dtype=torch.float64))
-        self.register_buffer("moments", torch.zeros(size + 1, size, dtype=torch.float64))  # means of products, then means
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("matrix", torch.eye(size))
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(size + 1, size, dtype=torch.float64))  # means of products, then means
+        self.mean, self.matrix = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.eye(size))
 
     def track(self, features: Tensor) -> None:
         rows = features.flatten(0, -2).to(self.moments)
-        self.count += len(rows)
+        self.count.add_(len(rows))
         self.moments.lerp_(F.pad(rows, (0, 1), value=1).T @ rows / len(rows), len(rows) / self.count)
         products, mean = self.moments[:-1], self.moments[-1]
         variances, axes = torch.linalg.eigh(products - mean.outer(mean))
         matrix = axes * (variances + 1e-6).rsqrt() @ axes.T  # some features never vary
-        self.mean[:], self.matrix[:] = mean, F.hardshrink(matrix, 1e-4)  # rounding dust would breed slow denormal numbers
+        self.mean[:], self.matrix[:] = mean, F.hardshrink(matrix, 1e-4)  # tiny entries would cause slow denormal numbers
 
     def forward(self, features: Tensor) -> Tensor:
         with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # bfloat16 would lose that difference
@@ -302,25 +264,18 @@ class Whitening(nn.Module):
         return torch.cat([white, (3 * white).tanh()], -1)
 
 
-# --- end common block: whitening ---
+# --- end ---
 
-
-# Architectures. Each is built as Class(inputs, width, outputs, num_tasks, args), and maps `x` (tasks, rows, inputs) and
-# `task` (tasks,) to (tasks, rows, outputs). `task` may hold any of the indices, in any order.
-
-ARCHITECTURES: dict[str, Callable[..., "Architecture"]] = {}
+ARCHITECTURES: dict[str, Any] = {}  # `class Mine(Architecture, name="mine")` adds one, as `--architecture mine`
 
 
 class Architecture(nn.Module):
-    """`class Mine(Architecture, name="mine")` makes `--architecture mine`. Mark weights of single tasks with `by_task`."""
+    """Maps `x` (tasks, rows, inputs) and `task` (tasks,), which may be any of them in any order, to (tasks, rows, outputs)."""
 
-    shared: tuple[str, ...] = ()  # parameters that the actor and the critics have in common
-
-    def __init_subclass__(cls, name: str) -> None:
+    def __init_subclass__(cls: Any, name: str, per_task: Sequence[str] = (), shared: Sequence[str] = ()) -> None:
+        cls.per_task = per_task  # parameters or layers whose first dimension is the tasks, which --init-from matches by name
+        cls.shared = shared  # parameters that the actor and the critics have in common
         ARCHITECTURES[name] = cls
-
-    def recover(self, dropped: Tensor) -> None:
-        """Called after each update, with the tasks (tasks,) that --loss-limit left out of it."""
 
 
 def uniform(*shape: int, bound: float) -> nn.Parameter:
@@ -341,10 +296,8 @@ def linear(inputs: int, outputs: int, bound: float) -> nn.Linear:
     return layer
 
 
-def activation(width: int, args: Args) -> nn.Sequential:
-    return (
-        nn.Sequential(nn.LayerNorm(width), nn.ReLU(inplace=True)) if args.network == "layernorm" else nn.Sequential(nn.ReLU())
-    )
+def activation(width: int, args: Args) -> nn.Module:
+    return nn.Sequential(nn.LayerNorm(width), nn.ReLU(inplace=True)) if args.network == "layernorm" else nn.ReLU()
 
 
 def trunk(inputs: int, width: int, args: Args) -> nn.Sequential:
@@ -362,129 +315,105 @@ class StackedLinear(nn.Module):
         self.weight, self.bias = uniform(count, inputs, outputs, bound=bound), uniform(count, 1, outputs, bound=0)
 
     def forward(self, x: Tensor, index: Tensor | None = None) -> Tensor:
-        weight, bias = (values if index is None else values.index_select(0, index) for values in (self.weight, self.bias))
-        return torch.baddbmm(bias, x.expand(len(weight), -1, -1), weight)
-
-
-def task_heads(num_tasks: int, inputs: int, outputs: int, bound: float) -> StackedLinear:
-    heads = StackedLinear(num_tasks, inputs, outputs, bound)
-    by_task(heads, weight=(0, 0), bias=(0, 0))
-    return heads
+        if index is None:
+            return torch.baddbmm(self.bias, x.expand(len(self.weight), -1, -1), self.weight)
+        return torch.baddbmm(self.bias.index_select(0, index), x, self.weight.index_select(0, index))
 
 
 class OneHotTrunk(nn.Module):
     """Hidden layers that see the task's one-hot, doubled beside scaled features so that those do not drown it."""
 
-    codes: Tensor
-
     def __init__(self, inputs: int, width: int, num_tasks: int, args: Args) -> None:
         super().__init__()
         scale = 2 if args.features == "relative" or args.whiten else 1
-        self.register_buffer("codes", scale * torch.eye(num_tasks), persistent=False)
+        self.codes = nn.Buffer(scale * torch.eye(num_tasks), persistent=False)
         self.net = trunk(inputs + num_tasks, width, args)
-        by_task(self.net[0], weight=(1, inputs))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         return self.net(torch.cat([x, self.codes[task, None].expand(-1, x.shape[1], -1)], 2))
 
 
 class Mlp(Architecture, name="mlp"):
-    """One network for all tasks."""
-
     def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
         super().__init__()
-        self.trunk, self.head = OneHotTrunk(inputs, width, num_tasks, args), linear(width, outputs, head_bound(outputs))
+        self.trunk = OneHotTrunk(inputs, width, num_tasks, args)
+        self.head = linear(width, outputs, head_bound(outputs))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         return self.head(self.trunk(x, task))
 
 
-class MultiHead(Architecture, name="multihead"):
-    """A shared trunk, and a linear head for each task."""
-
+class MultiHead(Architecture, name="multihead", per_task=["heads"]):
     def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
         super().__init__()
         self.trunk = OneHotTrunk(inputs, width, num_tasks, args)
-        self.heads = task_heads(num_tasks, width, outputs, head_bound(outputs))
+        self.heads = StackedLinear(num_tasks, width, outputs, head_bound(outputs))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         return self.heads(self.trunk(x, task), task)
 
 
-class SoftModules(Architecture, name="soft-modules"):
-    """Layers of linear modules. A router, which sees the observation and the task, mixes each layer's outputs."""
-
-    def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        size, count, depth = args.module_width, args.num_experts, args.module_layers
-
-        def dense(fan_in: int, fan_out: int) -> nn.Linear:
-            return linear(fan_in, fan_out, hidden_bound(fan_in, args))
-
-        self.count, self.encoder, self.activation = count, trunk(inputs, width, args)[:-1], activation(width, args)
-        self.embeddings = uniform(num_tasks, width, bound=math.sqrt(6 / num_tasks))
-        by_task(self, embeddings=(0, 0))
-        self.router = nn.Sequential(nn.ReLU(), dense(width, size), nn.ReLU(inplace=True), dense(size, size))
-        self.route_heads = nn.ModuleList(linear(size, routes, 1e-3) for routes in [count**2] * (depth - 1) + [count])
-        self.route_inputs = nn.ModuleList(dense(earlier * count**2, size) for earlier in range(1, depth))
-        fan_ins = [width] + [size] * (depth - 1)
-        self.layers = nn.ModuleList(StackedLinear(count, fan_in, size, hidden_bound(fan_in, args)) for fan_in in fan_ins)
-        self.activations = nn.ModuleList(activation(size, args) for _ in range(depth))
-        self.head = linear(size, outputs, head_bound(outputs))
-
-    def routes(self, encoded: Tensor, task: Tensor) -> list[Tensor]:
-        """For each layer (batch, targets, sources), summing to 1 over the sources. The last has one target."""
-        state = self.router(encoded * self.embeddings[task, None]).flatten(0, 1)
-        routes: list[Tensor] = []
-        for index, head in enumerate(self.route_heads):
-            seen = state * self.route_inputs[index - 1](torch.cat(routes, 1).flatten(1)) if routes else state
-            routes.append(head(seen.relu()).unflatten(1, (-1, self.count)).softmax(2))
-        return routes
-
-    def forward(self, x: Tensor, task: Tensor) -> Tensor:
-        encoded = self.encoder(x)
-        hidden = self.activation(encoded).flatten(0, 1)  # then (modules, batch, size)
-        for layer, route, activate in zip(self.layers, self.routes(encoded, task), self.activations, strict=True):
-            hidden = activate(weighted_sum(route.permute(2, 1, 0)[..., None], layer(hidden)))
-        return self.head(hidden).view(*x.shape[:2], -1)
-
-
-def weighted_sum(weights: Tensor, values: Iterable[Tensor]) -> Tensor:
+def weighted_sum(weights: Tensor, values: Tensor | list[Tensor]) -> Tensor:
     """Over the first dimension of both, which is short: as a matrix product, it would be thousands of tiny ones."""
     (first_weight, first), *others = zip(weights, values, strict=True)
     return functools.reduce(lambda total, pair: total.addcmul(*pair), others, first_weight * first)
 
 
-class Paco(Architecture, name="paco"):
-    """Each task's network is its own linear mix of a few sets of parameters. It gets no one-hot."""
-
-    shared = ("mixing",)
+class SoftModules(Architecture, name="soft-modules", per_task=["embeddings"]):
+    """Layers of linear modules. A router, which sees the observation and the task, mixes each layer's outputs."""
 
     def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
         super().__init__()
-        count, sizes = args.num_experts, [inputs] + [width] * args.hidden_layers + [outputs]
-        bounds = [hidden_bound(fan_in, args) for fan_in in sizes[:-2]] + [head_bound(outputs)]
-        self.layers = nn.ModuleList(StackedLinear(count, sizes[i], sizes[i + 1], bound) for i, bound in enumerate(bounds))
+        size, count, depth = args.module_width, args.num_experts, args.module_layers
+        self.encoder, self.activation = trunk(inputs, width, args)[:-1], activation(width, args)
+        self.embeddings = uniform(num_tasks, width, bound=math.sqrt(6 / num_tasks))
+        first, second = (linear(fan_in, size, hidden_bound(fan_in, args)) for fan_in in (width, size))
+        self.router = nn.Sequential(nn.ReLU(), first, nn.ReLU(inplace=True), second)
+        self.route_heads = nn.ModuleList(linear(size, routes, 1e-3) for routes in [count**2] * (depth - 1) + [count])
+        earlier_routes = [layers * count**2 for layers in range(1, depth)]
+        self.route_inputs = nn.ModuleList(linear(routes, size, hidden_bound(routes, args)) for routes in earlier_routes)
+        fan_ins = [width] + [size] * (depth - 1)
+        self.layers = nn.ModuleList(StackedLinear(count, fan_in, size, hidden_bound(fan_in, args)) for fan_in in fan_ins)
+        self.activations = nn.ModuleList(activation(size, args) for _ in range(depth))
+        self.head = linear(size, outputs, head_bound(outputs))
+
+    def forward(self, x: Tensor, task: Tensor) -> Tensor:
+        encoded = self.encoder(x)
+        hidden = self.activation(encoded).flatten(0, 1)  # then (modules, batch, size)
+        state = self.router(encoded * self.embeddings[task, None]).flatten(0, 1)
+        routes: list[Tensor] = []  # for each layer (batch, targets, sources); the last has one target
+        for index, head in enumerate(self.route_heads):
+            seen = state * self.route_inputs[index - 1](torch.cat(routes, 1).flatten(1)) if routes else state
+            routes.append(head(seen.relu()).unflatten(1, (-1, self.route_heads[-1].out_features)).softmax(2))
+        for layer, route, activate in zip(self.layers, routes, self.activations, strict=True):
+            hidden = activate(weighted_sum(route.permute(2, 1, 0)[..., None], layer(hidden)))
+        return self.head(hidden).view(*x.shape[:2], -1)
+
+
+class Paco(Architecture, name="paco", per_task=["mixing"], shared=["mixing"]):
+    """Each task's network is its own linear mix of a few sets of parameters. It gets no one-hot."""
+
+    def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
+        super().__init__()
+        count, fan_ins = args.num_experts, [inputs] + [width] * (args.hidden_layers - 1)
+        self.layers: Any = nn.ModuleList(StackedLinear(count, fan_in, width, hidden_bound(fan_in, args)) for fan_in in fan_ins)
+        self.layers.append(StackedLinear(count, width, outputs, head_bound(outputs)))
         for sets in self.layers.parameters():
             sets.data[1:] = sets.data[0]
-        self.activations = nn.ModuleList([*(activation(width, args) for _ in bounds[1:]), nn.Identity()])
-        # Each row sums to 1, so all tasks start as one network. Only the rows' spread can tell the sets apart.
-        noise = torch.randn(num_tasks, count) / math.sqrt(count)
-        self.mixing = nn.Parameter(noise - noise.mean(1, keepdim=True) + 1 / count)
-        by_task(self, mixing=(0, 0))
+        self.activations = nn.ModuleList([*(activation(width, args) for _ in fan_ins), nn.Identity()])
+        noise = torch.randn(num_tasks, count) / math.sqrt(count)  # only the rows' spread can tell the sets apart
+        self.mixing = nn.Parameter(noise - noise.mean(1, keepdim=True) + 1 / count)  # rows sum to 1, so all tasks start alike
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         mixing = self.mixing[task]
         for layer, activate in zip(self.layers, self.activations, strict=True):  # weights are mixed once for each task
-            weight, bias = (torch.tensordot(mixing, cast(Tensor, sets), 1) for sets in (layer.weight, layer.bias))
+            weight, bias = (torch.tensordot(mixing, sets, 1) for sets in (layer.weight, layer.bias))
             x = activate(torch.baddbmm(bias, x, weight))
         return x
 
-    def recover(self, dropped: Tensor) -> None:
-        """Gives each dropped task a random blend of the other tasks' mixes, if any are left."""
-        blend = torch.rand(len(dropped), len(dropped), device=dropped.device) * ~dropped
-        fresh = blend / blend.sum(1, keepdim=True) @ self.mixing
-        self.mixing.copy_(torch.where(dropped[:, None] & ~dropped.all(), fresh, self.mixing))
+    def recover(self, skipped: Tensor) -> None:
+        blend = torch.rand(len(skipped), len(skipped), device=skipped.device) * ~skipped  # of the other tasks' mixes
+        self.mixing.copy_(torch.where(skipped[:, None], blend / blend.sum(1, keepdim=True) @ self.mixing, self.mixing))
 
 
 def orthonormal(vectors: Tensor) -> list[Tensor]:
@@ -497,59 +426,47 @@ def orthonormal(vectors: Tensor) -> list[Tensor]:
     return basis
 
 
-class Moore(Architecture, name="moore"):
+class Moore(Architecture, name="moore", per_task=["mixing", "heads"]):
     """Experts whose outputs are made orthonormal. Each task mixes them by its own weights, and has its own head."""
 
     def __init__(self, inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> None:
         super().__init__()
-
-        def xavier(fan_in: int, fan_out: int) -> float:
-            return math.sqrt(6 / (fan_in + fan_out))
-
-        count, layers = args.num_experts, list[nn.Module]()
-        for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
-            layers += [StackedLinear(count, fan_in, width, xavier(fan_in, width)), activation(width, args)]
+        layers: list[nn.Module] = []
+        for fan_in in [inputs] + [width] * (args.hidden_layers - 1):  # every bound is Xavier's
+            layers.append(StackedLinear(args.num_experts, fan_in, width, math.sqrt(6 / (fan_in + width))))
+            layers.append(activation(width, args))
         self.experts = nn.Sequential(*layers[:-1])
-        self.mixing = uniform(num_tasks, count, bound=xavier(num_tasks, count))
-        by_task(self, mixing=(0, 0))
-        self.heads = task_heads(num_tasks, width, outputs, xavier(width, outputs))
+        self.mixing = uniform(num_tasks, args.num_experts, bound=math.sqrt(6 / (num_tasks + args.num_experts)))
+        self.heads = StackedLinear(num_tasks, width, outputs, math.sqrt(6 / (width + outputs)))
 
     def forward(self, x: Tensor, task: Tensor) -> Tensor:
         basis = orthonormal(self.experts(x.flatten(0, 1)).unflatten(1, x.shape[:2]))  # each (tasks, rows, width)
         return self.heads(weighted_sum(self.mixing[task].T[..., None, None], basis).tanh(), task)
 
 
-# Networks. Their `obs` is (tasks, rows, features), from `extract_features`.
-
-
-def count_inputs(args: Args) -> int:
-    return count_features(args.features) * (2 if args.whiten else 1)
-
-
-def make_whitening(args: Args) -> Any:
-    return Whitening(count_features(args.features)) if args.whiten else nn.Identity()
-
-
-def make_network(inputs: int, width: int, outputs: int, num_tasks: int, args: Args) -> Architecture:
-    return ARCHITECTURES[args.architecture](inputs, width, outputs, num_tasks, args)
+def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
+    """For --init-from: the dimension along which a tensor has an entry for each task, and the first one's index."""
+    if key.endswith("trunk.net.0.weight"):  # it reads the one-hot
+        return 1, count_features(args) * (2 if args.whiten else 1) + (ACTION_DIM if network == "critics" else 0)
+    is_marked = any(name in key.split(".") for name in ARCHITECTURES[args.architecture].per_task)
+    return (0, 0) if is_marked or network == "tasks" else None
 
 
 class Actor(nn.Module):
-    """A Gaussian squashed by tanh."""
+    """A Gaussian squashed by tanh. Its `obs`, and the critics', is (tasks, rows, features) from `extract_features`."""
 
     def __init__(self, num_tasks: int, args: Args) -> None:
         super().__init__()
-        self.whitening, self.min_log_std, self.clip_log_std = (
-            make_whitening(args),
-            args.min_log_std,
-            args.network == "published",
-        )
-        self.net = make_network(count_inputs(args), args.actor_width, 2 * ACTION_DIM, num_tasks, args)
+        self.args, features = args, count_features(args)
+        self.input_size = 2 * features if args.whiten else features
+        self.whitening: Any = Whitening(features) if args.whiten else nn.Identity()
+        self.net = ARCHITECTURES[args.architecture](self.input_size, args.actor_width, 2 * ACTION_DIM, num_tasks, args)
 
     def forward(self, obs: Tensor, task: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
         """Actions (tasks, rows, 4) and their log-probabilities (tasks, rows), from standard normal `noise`."""
-        low, (mean, log_std) = self.min_log_std, self.net(self.whitening(obs), task).to(obs.dtype).chunk(2, 2)
-        if self.clip_log_std:
+        mean, log_std = self.net(self.whitening(obs), task).to(obs.dtype).chunk(2, 2)
+        low = self.args.min_log_std
+        if self.args.network == "published":
             log_std = log_std.clamp(low, 2)
         else:  # smoothly, and 0 at 0
             log_std = low + (2 - low) * (2 * log_std + math.log(-low / 2)).sigmoid()
@@ -559,55 +476,42 @@ class Actor(nn.Module):
         return unsquashed.tanh(), log_prob.sum(2)
 
 
-class MeanAction(nn.Module):
-    """The actor without noise, for rows (batch, features) of any tasks (batch,)."""
-
-    def __init__(self, actor: Actor) -> None:
-        super().__init__()
-        self.actor = actor
-
-    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
-        tasks, place = task.unique(return_inverse=True)
-        row = F.one_hot(place).cumsum(0).gather(1, place[:, None])[:, 0] - 1  # among the rows of its task
-        grouped = obs.new_zeros(len(tasks), int(row.max()) + 1, obs.shape[1]).index_put_((place, row), obs)
-        return self.actor(grouped, tasks, grouped.new_zeros(*grouped.shape[:2], ACTION_DIM))[0][place, row]
-
-
 class Critics(nn.Module):
-    def __init__(self, num_tasks: int, args: Args) -> None:
+    def __init__(self, num_tasks: int, args: Args, actor: Actor) -> None:
         super().__init__()
-        self.whitening, inputs = make_whitening(args), count_inputs(args) + ACTION_DIM
-        self.nets = nn.ModuleList(make_network(inputs, args.critic_width, 1, num_tasks, args) for _ in range(args.num_critics))
+        self.whitening = actor.whitening
+        sizes = actor.input_size + ACTION_DIM, args.critic_width, 1, num_tasks
+        self.nets = nn.ModuleList(ARCHITECTURES[args.architecture](*sizes, args) for _ in range(args.num_critics))
+        for net in self.nets:
+            for name in actor.net.shared:
+                setattr(net, name, getattr(actor.net, name))
 
     def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        """(tasks, rows, critics)."""
         inputs = torch.cat([self.whitening(obs), action], 2)
-        return torch.cat([net(inputs, task) for net in self.nets], 2).float()
+        return torch.cat([net(inputs, task) for net in self.nets], 2).float()  # (tasks, rows, critics)
 
 
-# Storage
-
-
-# --- begin common block: episode store ---
+# --- shared: episode store ---
 class EpisodeStore:
     """A ring of whole episodes on the training device."""
 
-    def __init__(self, capacity: int, shapes: dict[str, tuple[int, ...]], device: torch.device) -> None:
+    def __init__(self, capacity: int, shapes: Record, device: torch.device) -> None:
         self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
-        check_memory(4 * capacity * sum(math.prod(shape) for shape in shapes.values()), device, "replay", "--buffer-size")
+        check_memory(4 * capacity * sum(math.prod(shape) for shape in shapes.values()), device, "--buffer-size")
         self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
 
     def slots(self, first: int, end: int) -> Tensor:
         return torch.arange(first, end) % self.capacity
 
-    def add(self, episodes: dict[str, Tensor]) -> None:
+    def add(self, episodes: Tensors) -> None:
+        """An array that `episodes` leaves out gets zeros."""
         end = self.count + len(next(iter(episodes.values())))
         for name, array in self.arrays.items():
-            array[self.slots(self.count, end)] = episodes[name].to(array)
+            array[self.slots(self.count, end)] = episodes[name].to(array) if name in episodes else 0
         self.count = end
 
 
-# --- end common block: episode store ---
+# --- end ---
 
 
 class Batch(NamedTuple):
@@ -615,29 +519,8 @@ class Batch(NamedTuple):
     task: Tensor  # (tasks,)
     action: Tensor  # (tasks, rows, 4)
     reward: Tensor  # (tasks, rows) scaled, and summed with discounts up to next_obs
-    discount: Tensor  # (tasks, rows) never 0, because an episode's end is only a time limit
+    discount: Tensor  # (tasks, rows) 0 after a termination, but not at a time limit
     next_obs: Tensor  # (tasks, rows, features)
-
-
-class Episodes:
-    """A round's episodes while they are played. Each list has an entry (tasks, episodes, ...) for each action."""
-
-    def __init__(self, first_obs: np.ndarray, args: Args) -> None:
-        self.args = args
-        self.obs = [self.grouped(extract_features(first_obs, args.features))]
-        self.action: list[Tensor] = []
-        self.reward: list[Tensor] = []
-
-    def grouped(self, rows: np.ndarray) -> Tensor:
-        return torch.from_numpy(rows).float().unflatten(0, (-1, self.args.envs_per_task))
-
-    def add(self, action: Tensor, next_obs: np.ndarray, reward: np.ndarray) -> None:
-        self.action.append(action)
-        self.obs.append(self.grouped(extract_features(next_obs, self.args.features)))
-        self.reward.append(self.grouped(reward))
-
-
-BEST_RETURN = 9.0  # what each task's largest return is scaled to
 
 
 class Replay(EpisodeStore):
@@ -646,139 +529,101 @@ class Replay(EpisodeStore):
     def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
         self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
         self.discount = args.gamma**args.action_repeat
-        shapes: dict[str, tuple[int, ...]] = {
-            "obs": (num_tasks, self.length + 1, count_features(args.features)),
+        self.shapes: dict[str, tuple[int, ...]] = {
+            "obs": (num_tasks, self.length + 1, count_features(args)),
             "action": (num_tasks, self.length, ACTION_DIM),
             "reward": (num_tasks, self.length),  # the mean over the steps for which the action was held
+            "unplayed": (num_tasks,),  # the actions that an early end cut off
+            "terminated": (num_tasks,),
         }
-        super().__init__(args.buffer_size // (num_tasks * args.episode_length), shapes, device)
-        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
+        super().__init__(args.buffer_size // (num_tasks * args.episode_length), self.shapes, device)
+        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat, device=device)}  # a floor, at first
         self.task, self.lookahead = torch.arange(num_tasks, device=device), torch.arange(args.n_step, device=device)
-        # `plan` fills these in place, so that a CUDA graph follows them.
-        self.filled, self.scale = torch.zeros((), dtype=torch.long, device=device), torch.ones(num_tasks, 1, device=device)
+        self.filled = torch.zeros((), dtype=torch.long, device=device)  # slots in use; a tensor, for CUDA graphs to follow
 
-    def add_round(self, episodes: Episodes) -> None:
-        stacked = {name: torch.stack(getattr(episodes, name), 2).transpose(0, 1) for name in self.arrays}
-        self.add(stacked)
-        returns = [stacked["reward"][..., -5:].mean(2) / (1 - self.discount)]  # as if the episode went on as it ended
-        for reward in reversed(stacked["reward"].unbind(2)):
-            returns.append(reward + self.discount * returns[-1])
-        self.stats["best_return"].clamp_(min=torch.stack(returns).amax((0, 1)))
-
-    def plan(self) -> None:
-        """Readies `sample`, until the replay next changes."""
-        self.filled.fill_(min(self.count, self.capacity))
-        if self.args.reward_scaling == "return":
-            self.scale[:] = BEST_RETURN / self.stats["best_return"][:, None]
+    def track_returns(self, episodes: Tensors) -> None:
+        rewards, lengths = episodes["reward"], self.length - episodes["unplayed"].long()  # (episodes, tasks, ...)
+        last_rewards = rewards.gather(2, (lengths[..., None] + torch.arange(-min(5, self.length), 0)).clamp(min=0))
+        returns = [last_rewards.mean(2) / (1 - self.discount) * (1 - episodes["terminated"])]  # as if it went on so
+        for step in reversed(range(self.length)):
+            returns.append(torch.where(step < lengths, rewards[..., step] + self.discount * returns[-1], returns[-1]))
+        self.stats["best_return"].clamp_(min=torch.stack(returns).amax((0, 1)).to(self.task.device))
 
     def sample(self) -> Batch:
-        task, shape = self.task[:, None], (len(self.task), self.args.batch_size // len(self.task))
-        slot = torch.randint(2**40, shape, device=task.device) % self.filled
-        start = torch.randint_like(slot, self.length)
-        end = (start + self.args.n_step).clamp(max=self.length)  # a window stops at the episode's last observation
+        task = self.task[:, None]
+        slot = torch.randint(2**40, (len(task), self.args.batch_size // len(task)), device=task.device) % self.filled
+        length = self.length - self.arrays["unplayed"][slot, task].long()
+        start = torch.randint_like(slot, self.length * 2**16) % length
+        end = (start + self.args.n_step).minimum(length)  # a window stops at the episode's last observation
         window = start[..., None] + self.lookahead  # (tasks, rows, n_step)
         rewards = self.arrays["reward"][slot[..., None], task[..., None], window.clamp(max=self.length - 1)]
-        reward = (rewards * (window < self.length) * self.discount**self.lookahead).sum(2) * self.scale
-        obs, action = self.arrays["obs"], self.arrays["action"][slot, task, start]
-        return Batch(obs[slot, task, start], self.task, action, reward, self.discount ** (end - start), obs[slot, task, end])
+        reward = (rewards * (window < end[..., None]) * self.discount**self.lookahead).sum(2)
+        if self.args.reward_scaling == "return":  # each task's largest return becomes 9
+            reward *= 9.0 / self.stats["best_return"][:, None]
+        discount = self.discount ** (end - start) * torch.where(end == length, 1 - self.arrays["terminated"][slot, task], 1)
+        obs, action = self.arrays["obs"], self.arrays["action"]
+        return Batch(obs[slot, task, start], self.task, action[slot, task, start], reward, discount, obs[slot, task, end])
 
 
-# Losses. Each gives what to minimise and a figure to log: (tasks, rows) with reduction="none", and else their means.
-
-Network = Callable[..., Any]  # an `Actor` or `Critics`, or one of them on other weights
-
-
-def reduced(values: Tensor, reduction: str) -> Tensor:
-    return values if reduction == "none" else values.mean()
-
-
-def critic_loss(
-    actor: Network, critics: Network, targets: Network, log_alpha: Tensor, batch: Batch, reduction: str = "mean"
-) -> tuple[Tensor, Tensor]:
-    """Squared error to the soft value under the lowest target critic, averaged over the critics; and that target."""
+def critic_loss(actor: Callable, critics: Callable, targets: Callable, log_alpha: Tensor, batch: Batch) -> tuple:
+    """The critics' mean squared error to the soft value under the lowest target critic, and that target: (tasks, rows)."""
     with torch.no_grad():
         next_action, next_log_prob = actor(batch.next_obs, batch.task, torch.randn_like(batch.action))
         next_value = targets(batch.next_obs, batch.task, next_action).amin(2)
         target = batch.reward + batch.discount * (next_value - log_alpha[batch.task, None].exp() * next_log_prob)
     errors = critics(batch.obs, batch.task, batch.action) - target[..., None]
-    return reduced(errors.square().mean(2), reduction), reduced(target, reduction)
+    return errors.square().mean(2), target
 
 
-def actor_loss(
-    actor: Network, critics: Network, log_alpha: Tensor, batch: Batch, target_entropy: float, reduction: str = "mean"
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The actor's loss, the temperatures' loss, and the policy's entropy."""
+def actor_loss(actor: Callable, critics: Callable, log_alpha: Tensor, batch: Batch, target_entropy: float) -> tuple:
+    """The actor's loss, the temperatures' loss, and the policy's entropy: (tasks, rows)."""
     action, log_prob = actor(batch.obs, batch.task, torch.randn_like(batch.action))
     task_log_alpha = log_alpha[batch.task, None]
     policy_loss = task_log_alpha.detach().exp() * log_prob - critics(batch.obs, batch.task, action).amin(2)
     alpha_loss = -task_log_alpha * (log_prob.detach() + target_entropy)
-    return reduced(policy_loss, reduction), reduced(alpha_loss, reduction), reduced(-log_prob.detach(), reduction)
-
-
-def balancing_weights(log_alpha: Tensor) -> Tensor:
-    """Soft Modules' weight for each task's losses. They sum to the number of tasks."""
-    return len(log_alpha) * (-log_alpha.detach()).softmax(0)
+    return policy_loss, alpha_loss, -log_prob.detach()
 
 
 def pcgrad_weights(gram: Tensor) -> Tensor:
-    """From the products of the tasks' gradients g, (tasks, tasks), to W such that task i's projected gradient is W[i] @ g.
-
-    Each task meets the others in a random order of its own. All take their next turn at once.
-    """
+    """From the products of the tasks' gradients g, (tasks, tasks), to W such that task i's projected gradient is W[i] @ g."""
     one_hots = weights = torch.eye(len(gram), device=gram.device)
     steps = (1 - one_hots) / (gram.diagonal() + 1e-8)  # no task is projected on itself
-    for other in torch.rand_like(gram).argsort(1).T:
+    for other in torch.rand_like(gram).argsort(1).T:  # each task meets the others in a random order of its own
         conflict = (weights * gram[other]).sum(1, keepdim=True).clamp(max=0)  # with the other's original gradient
         weights = weights - conflict * steps * one_hots[other]
     return weights
 
 
-def on_task_weights(network: nn.Module, weights: dict[str, Tensor], *inputs: Tensor) -> Any:
-    """Calls the network with `weights` that have a first dimension of tasks, so that each task gets its own gradient."""
-
-    def one_task(own_weights: dict[str, Tensor], *own_inputs: Tensor) -> Any:
-        return torch.func.functional_call(network, own_weights, tuple(values[None] for values in own_inputs))
-
-    outputs = torch.vmap(one_task)(weights, *inputs)
-    return outputs[:, 0] if isinstance(outputs, Tensor) else tuple(values[:, 0] for values in outputs)
-
-
 class Descent:
-    """One network's optimiser. Losses that it is to follow must call `forward` in place of the network."""
+    """One network's gradient steps. Losses that it is to follow must call `forward` in place of the network."""
 
-    def __init__(self, network: nn.Module, shared: list[Tensor], rate: float, num_tasks: int, args: Args) -> None:
-        self.args, self.weights = args, [*network.parameters()]
-        self.own_weights = [weight for weight in self.weights if not any(weight is other for other in shared)]
-        self.optimizer = make_optimizer(self.own_weights, rate, args.weight_decay, args)
-        self.forward: Network = network
-        if args.pcgrad:  # views, which follow the weights and take no memory
-            self.views = {
-                name: w.detach().expand(num_tasks, *w.shape).requires_grad_() for name, w in network.named_parameters()
-            }
-            self.forward = functools.partial(on_task_weights, network, self.views)
+    def __init__(self, network: Any, optimizer: torch.optim.Optimizer, num_tasks: int, args: Args) -> None:
+        self.network, self.optimizer, self.args = network, optimizer, args
+        # PCGrad gives each task a view of the weights, which takes no memory and gathers that task's gradient.
+        self.views = {name: w.detach().expand(num_tasks, *w.shape).requires_grad_() for name, w in network.named_parameters()}
+
+    def forward(self, *inputs: Tensor) -> Any:
+        if not self.args.pcgrad:
+            return self.network(*inputs)
+        on_weights = functools.partial(torch.func.functional_call, self.network)
+        outputs = torch.vmap(on_weights)(self.views, tuple(values[:, None] for values in inputs))
+        return outputs[:, 0] if isinstance(outputs, Tensor) else tuple(values[:, 0] for values in outputs)
 
     def step(self, task_losses: Tensor, other_loss: Any = 0, other_weights: Sequence[Tensor] = ()) -> None:
         """Follows the mean of (tasks,). Shared and other weights only gather gradients, for optimisers of their own."""
-        self.optimizer.zero_grad()
         if self.args.pcgrad:
-            views = [*self.views.values()]
-            (task_losses.sum() + other_loss).backward(inputs=[*views, *other_weights])
-            gradients = [cast(Tensor, view.grad).flatten(1) for view in views]  # each (tasks, size)
+            (task_losses.sum() + other_loss).backward(inputs=[*self.views.values(), *other_weights])
+            gradients = [view.grad.flatten(1) for view in self.views.values()]  # each (tasks, size)
             mix = pcgrad_weights(torch.stack([values @ values.T for values in gradients]).sum(0)).mean(0)
-            for weight, view, values in zip(self.weights, views, gradients, strict=True):
-                gradient, view.grad = (mix @ values).view_as(weight), None
+            for weight, view, values in zip(self.network.parameters(), self.views.values(), gradients, strict=True):
+                gradient = (mix @ values).view_as(weight)
                 weight.grad = gradient if weight.grad is None else weight.grad + gradient
+                view.grad = None
         else:
-            (task_losses.mean() + other_loss).backward(inputs=[*self.weights, *other_weights])
+            (task_losses.mean() + other_loss).backward(inputs=[*self.network.parameters(), *other_weights])
         if self.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.own_weights, self.args.max_grad_norm, foreach=True)
+            nn.utils.clip_grad_norm_(self.optimizer.param_groups[0]["params"], self.args.max_grad_norm, foreach=True)
         self.optimizer.step()
-
-
-def make_optimizer(weights: list[Any], rate: float, weight_decay: float, args: Args) -> torch.optim.AdamW:
-    graphed = args.compile and weights[0].is_cuda
-    lr = torch.tensor(rate, device=weights[0].device) if graphed else rate
-    return torch.optim.AdamW(weights, lr, weight_decay=weight_decay, fused=True, capturable=graphed)
 
 
 class Learner(nn.Module):
@@ -787,44 +632,33 @@ class Learner(nn.Module):
     def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
         super().__init__()
         self.args, self.replay, self.updates = args, replay, 0
-        self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
-        for name in self.actor.net.shared:
-            for net in self.critics.nets:
-                setattr(net, name, getattr(self.actor.net, name))
+        self.actor = Actor(num_tasks, args)
+        self.critics = Critics(num_tasks, args, self.actor)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.critics.whitening = self.targets.whitening = self.actor.whitening
+        self.targets.whitening = self.actor.whitening
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.parent = copy.deepcopy(self.actor).requires_grad_(False) if args.init_from else None
         self.to(device)
-        shared = [getattr(self.actor.net, name) for name in self.actor.net.shared]
-        self.critic_descent = Descent(self.critics, shared, args.q_lr, num_tasks, args)
-        self.actor_descent = Descent(self.actor, shared, args.policy_lr, num_tasks, args)
-        self.alpha_optimizer = make_optimizer([self.log_alpha], args.alpha_lr, 0, args)
-        self.shared_optimizers = [make_optimizer(shared, args.policy_lr, 0, args)] if shared else []
-        self.optimizers = [self.critic_descent.optimizer, self.actor_descent.optimizer, self.alpha_optimizer]
-        self.optimizers += self.shared_optimizers
-        # The actor must not raise its value by moving what it shares with the critics.
-        frozen = {name: weight.detach() for name, weight in self.critics.named_parameters()}
-        self.judge = lambda *x: torch.func.functional_call(self.critics, frozen, x) if shared else self.critics(*x)
-        self.target_weights: list[Any] = [*self.targets.parameters()]
-        self.critic_loss, self.actor_loss = accelerated(critic_loss, args, device), accelerated(actor_loss, args, device)
-        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
         graphed = args.compile and device.type == "cuda"
-        self.steps: Sequence[Callable[[], None]] = [CudaGraphed(step) for step in steps] if graphed else steps
-        self.anchors = torch.zeros(num_tasks, 1, device=device)
+        adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+        rate: Callable = functools.partial(torch.tensor, device=device) if graphed else float  # see `set_rate`
+        shared = [getattr(self.actor.net, name) for name in self.actor.net.shared]
+        critic_weights = [weight for weight in self.critics.parameters() if weight not in set(shared)]
+        actor_weights = [weight for weight in self.actor.parameters() if weight not in set(shared)]
+        self.optimizers = {"critics": adamw(critic_weights, args.q_lr), "actor": adamw(actor_weights, rate(args.policy_lr))}
+        self.optimizers["alpha"] = adamw([self.log_alpha], rate(args.alpha_lr), weight_decay=0)
+        self.optimizers |= {"shared": adamw(shared, rate(args.policy_lr), weight_decay=0)} if shared else {}
+        self.critic_descent = Descent(self.critics, self.optimizers["critics"], num_tasks, args)
+        self.actor_descent = Descent(self.actor, self.optimizers["actor"], num_tasks, args)
+        frozen = {name: weight.detach() for name, weight in self.critics.named_parameters()}  # shared ones too
+        self.judge = lambda *x: torch.func.functional_call(self.critics, frozen, x) if shared else self.critics(*x)
+        self.critic_loss = accelerated(critic_loss, args, device)
+        self.actor_loss = accelerated(actor_loss, args, device)
+        self.steps: list[Callable] = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
+        self.steps = [CudaGraphed(step) for step in self.steps] if graphed else self.steps
+        self.anchors = torch.zeros(num_tasks, device=device)
         self.latest = torch.zeros(5, num_tasks, device=device)  # read once a round, because reading waits for the GPU
-
-    @torch.no_grad()
-    def explore(self, obs: Tensor) -> Tensor:
-        """Actions (tasks, episodes, 4) on the CPU."""
-        device = self.latest.device
-        return self.actor(obs.to(device), self.replay.task, torch.randn(*obs.shape[:2], ACTION_DIM, device=device))[0].cpu()
-
-    def thaw(self, share: float, anchors: Tensor) -> None:
-        self.anchors[:, 0] = anchors
-        for optimizer in self.optimizers[1:]:
-            rate = self.args.alpha_lr if optimizer is self.alpha_optimizer else self.args.policy_lr
-            set_rate(optimizer.param_groups[0], share * rate)
+        self.counts = torch.zeros(2, num_tasks, device=device)  # this round's updates: those that each task skipped, and all
 
     def update(self) -> None:
         if not self.updates:  # --init-from may have replaced the networks
@@ -835,424 +669,239 @@ class Learner(nn.Module):
         self.steps[self.updates % self.args.policy_frequency == 0]()
 
     def _update(self, train_actor: bool) -> None:
-        args, batch, log_alpha = self.args, self.replay.sample(), self.log_alpha
-        for optimizer in [self.alpha_optimizer, *self.shared_optimizers]:
+        args, batch = self.args, self.replay.sample()
+        for optimizer in self.optimizers.values():
             optimizer.zero_grad()
-        loss, target = self.critic_loss(self.actor, self.critic_descent.forward, self.targets, log_alpha, batch, "none")
+        loss, target = self.critic_loss(self.actor, self.critic_descent.forward, self.targets, self.log_alpha, batch)
         self.latest[:2] = torch.stack([loss, target]).detach().mean(2)
-        # A task's total loss is this critic loss, and its latest losses of the actor and the temperature.
-        kept = self.latest[0] + self.latest[2] + self.latest[3] <= (args.loss_limit or math.inf)
-        task_weights = kept * (balancing_weights(log_alpha) if args.balance_losses else 1.0)  # (tasks,)
+        total_losses = self.latest[0] + self.latest[2] + self.latest[3]  # with the actor's and the temperatures' latest
+        kept = total_losses <= (args.loss_limit or math.inf)
+        kept |= ~kept.any()  # the limit is for outliers, and must not stop all learning
+        self.counts[0] += ~kept
+        self.counts[1] += 1
+        balance = len(kept) * (-self.log_alpha.detach()).softmax(0) if args.balance_losses else 1.0
+        task_weights = kept * balance  # (tasks,)
         self.critic_descent.step(task_weights * loss.mean(1))
         if train_actor:
-            losses = self.actor_loss(self.actor_descent.forward, self.judge, log_alpha, batch, args.target_entropy, "none")
+            losses = self.actor_loss(self.actor_descent.forward, self.judge, self.log_alpha, batch, args.target_entropy)
             self.latest[2:] = torch.stack(losses).detach().mean(2)
-            policy_loss, alpha_loss = losses[0], (kept[:, None] * losses[1]).mean()
+            policy_loss, alpha_loss, _ = losses
+            alpha_loss = (kept[:, None] * alpha_loss).mean()
             if self.parent:  # critics that have seen only its actions cannot yet judge others
                 inputs = batch.obs, batch.task, torch.zeros_like(batch.action)
                 drift = self.actor_descent.forward(*inputs)[0] - self.parent(*inputs)[0]
-                policy_loss = policy_loss + self.anchors * drift.square().sum(2)
-            self.actor_descent.step(task_weights * policy_loss.mean(1), alpha_loss, [log_alpha] if args.autotune else [])
-            self.alpha_optimizer.step()
-        for optimizer in self.shared_optimizers:
-            optimizer.step()
+                policy_loss = policy_loss + self.anchors[:, None] * drift.square().sum(2)
+            self.actor_descent.step(task_weights * policy_loss.mean(1), alpha_loss, [self.log_alpha] if args.autotune else [])
+            self.optimizers["alpha"].step()
+        if "shared" in self.optimizers:
+            self.optimizers["shared"].step()
         with torch.no_grad():
             if args.bound_alpha:
-                log_alpha.clamp_(-10, 0)
-            if args.loss_limit:
+                self.log_alpha.clamp_(-10, 0)
+            if args.loss_limit and isinstance(self.actor.net, Paco):
                 self.actor.net.recover(~kept)
             if train_actor:
-                torch._foreach_lerp_(self.target_weights, cast(Any, self.critic_descent.weights), args.tau)
+                torch._foreach_lerp_([*self.targets.parameters()], [*self.critics.parameters()], args.tau)
 
-    def metrics(self) -> dict[str, float]:
+    def metrics(self) -> Record:
         tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/alpha_loss", "losses/entropy")
-        alpha = self.log_alpha.exp().mean().item()
-        return dict(zip(tags, self.latest.mean(1).tolist(), strict=True)) | {"losses/alpha": alpha}
+        row = dict(zip(tags, self.latest.mean(1).tolist(), strict=True)) | {"losses/alpha": self.log_alpha.exp().mean().item()}
+        return row | {"losses/skipped_share": (self.counts[0] / self.counts[1].clamp(min=1)).mean().item()}
 
-    def get_extra_state(self) -> dict[str, Any]:  # makes state_dict() all that resuming needs
-        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers]
+    def get_extra_state(self) -> Record:  # makes state_dict() all that resuming needs
+        moments = [optimizer.state_dict()["state"] for optimizer in self.optimizers.values()]
         return {"updates": self.updates, "latest": self.latest, "moments": moments}
 
-    def set_extra_state(self, state: dict[str, Any]) -> None:
+    def set_extra_state(self, state: Record) -> None:
         self.updates, self.latest[:] = state["updates"], state["latest"]
-        for optimizer, moments in zip(self.optimizers, state["moments"], strict=True):
+        for optimizer, moments in zip(self.optimizers.values(), state["moments"], strict=True):
             optimizer.load_state_dict(optimizer.state_dict() | {"state": moments})
 
 
-# Training
+class Policy(Actor):
+    """The actor without noise, for rows (batch, features) of any tasks (batch,)."""
+
+    def forward(self, obs: Tensor, task: Tensor) -> Tensor:  # type: ignore[override]
+        tasks, place = task.unique(return_inverse=True)
+        row = F.one_hot(place).cumsum(0).gather(1, place[:, None])[:, 0] - 1  # among the rows of its task
+        grouped = obs.new_zeros(len(tasks), int(row.max()) + 1, obs.shape[1]).index_put_((place, row), obs)
+        return super().forward(grouped, tasks, grouped.new_zeros(ACTION_DIM))[0][place, row]
 
 
-def make_agent(weights: dict[str, Any], args: Args, num_tasks: int) -> "Agent":
-    actor = Actor(num_tasks, args)
-    actor.load_state_dict(weights["actor"])
-    return Agent(MeanAction(actor), num_tasks, args.features, args.action_repeat)
+def make_agent(weights: Record, args: Args) -> "Agent":
+    policy = Policy(len(task_names(args)), args)
+    policy.load_state_dict(weights["actor"])
+    return Agent(policy, args)
 
 
-def load_agent(run_dir: str | Path) -> "Agent":
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt."""
-    return RunFolder(run_dir).load_agent()
+# --- shared: warm start schedule ---
+def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
+    """The actor's share of its learning rate, and the weight of each task's penalty towards the parent's actions."""
+    args, filling_rounds = run.args, max(math.ceil(filling_steps / run.round_steps) - 1, 0)
+    rounds = max(run.env_steps // run.round_steps - filling_rounds, 0)
+    thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
+    weight = 0.5 ** (rounds / args.anchor_rounds) if args.anchor_rounds else 0.0
+    return float(thawed), torch.tensor([weight if name in run.parent_tasks else 0.0 for name in run.task_names])
 
 
-def check_settings(args: Args, num_tasks: int) -> None:
-    if args.architecture not in ARCHITECTURES:
-        raise Refusal(f"--architecture must be one of {', '.join(ARCHITECTURES)}, not {args.architecture!r:.80}")
-    modules = "module_width", "module_layers"
-    unused = dict.fromkeys(("mlp", "multihead"), ("num_experts", *modules)) | dict.fromkeys(("paco", "moore"), modules)
-    for name in departures(args, args.preset).keys() & unused.get(args.architecture, ()):
-        raise Refusal(f"--architecture {args.architecture} has no use for {flag(name)}; leave it out, of a --config file too")
-    if args.buffer_size < (round_steps := num_tasks * args.envs_per_task * args.episode_length):
-        raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {round_steps} or more")
-    if args.batch_size % num_tasks:
-        rounded = num_tasks * math.ceil(args.batch_size / num_tasks)
-        raise Refusal(f"--batch-size must have equal rows for each of the {num_tasks} tasks: use {rounded}")
+# --- end ---
 
 
-def train(args: Args) -> dict[str, Any]:
+def play_round(run: "Run", learner: Learner, learning: bool) -> Tensors:
+    """Plays an episode in every environment, and learns while the workers simulate. Returns them as (episodes, tasks, ...)."""
+    args, envs, replay = run.args, run.envs, learner.replay
+    episodes = {name: np.zeros((run.num_envs, *shape[1:]), np.float32) for name, shape in replay.shapes.items()}
+    episodes["obs"][:, 0] = extract_features(run.start_episodes(np.arange(run.num_envs) // args.envs_per_task), args.features)
+    for step in range(replay.length):
+        obs = torch.tensor(episodes["obs"][:, step], device=run.device).unflatten(0, (run.num_tasks, -1))
+        noise = torch.randn(*obs.shape[:2], ACTION_DIM, device=run.device)
+        with torch.no_grad():
+            episodes["action"][:, step] = learner.actor(obs, replay.task, noise)[0].flatten(0, 1).cpu().numpy()
+        episodes["unplayed"] += np.where(envs.steps_left > 0, 0, 1)
+        envs.step_async(episodes["action"][:, step])
+        if learning:
+            for _ in updates_due(run, args.steps_per_update):
+                learner.update()
+        next_obs, episodes["reward"][:, step] = envs.step_wait()
+        episodes["obs"][:, step + 1] = extract_features(next_obs, args.features)
+    episodes["terminated"][:] = envs.terminated
+    return {name: torch.from_numpy(rows).unflatten(0, (run.num_tasks, -1)).transpose(0, 1) for name, rows in episodes.items()}
+
+
+def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args)
-    with Run(args, score_tasks) as run:
-        check_settings(args, run.num_tasks)
+    with Run(args) as run:
+        if args.architecture not in ARCHITECTURES:
+            raise Refusal(f"--architecture must be one of {', '.join(ARCHITECTURES)}, not {args.architecture!r:.80}")
+        unused = ["module_width", "module_layers"] if args.architecture in ("mlp", "multihead", "paco", "moore") else []
+        unused += ["num_experts"] if args.architecture in ("mlp", "multihead") else []
+        for name in unused:
+            if getattr(args, name) != Args.model_fields[name].default:
+                raise Refusal(f"--architecture {args.architecture} has no use for {flag(name)}; leave that setting out")
+        if args.buffer_size < run.round_steps:
+            raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {run.round_steps} or more")
+        if missing_rows := -args.batch_size % run.num_tasks:
+            raise Refusal(f"--batch-size must have equal rows for each task: use {args.batch_size + missing_rows}")
         replay = Replay(run.num_tasks, args, run.device)
         learner = Learner(run.num_tasks, args, replay, run.device)
-        task_ids = np.arange(run.num_envs) // args.envs_per_task
         run.keep(learner=learner, statistics=replay.stats, replay=ReplayFiles(replay))  # for resuming
         tasks = replay.stats | {"log_alpha": learner.log_alpha}
 
         for envs in run.rounds(actor=learner.actor, critics=learner.critics, tasks=tasks):  # evaluates and saves when due
+            thawed, learner.anchors[:] = warm_start_schedule(run, args.learning_starts)
+            for name in learner.optimizers.keys() - {"critics"}:
+                full_rate = args.alpha_lr if name == "alpha" else args.policy_lr
+                set_rate(learner.optimizers[name].param_groups[0], thawed * full_rate)
+            learner.counts.zero_()
+            replay.filled.fill_(min(replay.count, replay.capacity))
             learning = replay.count > 0 and run.env_steps >= args.learning_starts
-            replay.plan()
-            learner.thaw(run.thawed(args.frozen_rounds), run.anchors(args.anchor_rounds))
-            episodes = Episodes(envs.reset(task_ids), args)
-            for _ in range(replay.length):
-                action = learner.explore(episodes.obs[-1])
-                envs.step_async(action.flatten(0, 1))
-                if learning:
-                    for _ in run.updates_due(args.steps_per_update):  # while the workers simulate
-                        learner.update()
-                episodes.add(action, *envs.step_wait())
-            replay.add_round(episodes)
-            if args.whiten and run.thawed(args.frozen_rounds) == 1:  # new statistics would change a frozen policy
-                learner.actor.whitening.track(torch.stack(episodes.obs))
-            run.log({f"steps/{name}": envs.env_steps // run.num_tasks for name in run.task_names})
+            episodes = play_round(run, learner, learning)
+            replay.add(episodes)
+            replay.track_returns(episodes)
+            if args.whiten and thawed == 1:  # new statistics would change a frozen policy
+                played = torch.arange(replay.length + 1)[:, None, None] <= replay.length - episodes["unplayed"].T
+                learner.actor.whitening.track(episodes["obs"].transpose(0, 2)[played])  # from (steps, tasks, episodes, ...)
+            for name, steps in zip(run.task_names, envs.steps.reshape(run.num_tasks, -1).sum(1), strict=True):
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
             run.log(learner.metrics() if learning else {})
     return run.result
 
 
-# ===================== Below this line are the common blocks, which nobody needs to read or edit. =====================
+# ==================== Below this line is plumbing, the same in every script. `make sync` copies it. ====================
 
-# --- begin common block: settings ---
-OBS_DIM, ACTION_DIM, GOALS_PER_TASK = 39, 4, 50
-META_SUITES = {"ml10": env_dict.ML10_V3, "ml25": env_dict.ML25_V3, "ml45": env_dict.ML45_V3}
-SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50": list(env_dict.MT50_V3)}
-SUITES |= {name: list(suite["train"]) for name, suite in META_SUITES.items()}
-TEST_SUITES = {name: list(suite["test"]) for name, suite in META_SUITES.items()}
+# --- shared: settings ---
+ACTION_DIM = 4
+EnvBuilder = Callable[[str, Args], gymnasium.Env]
 # These may differ when a run resumes, because they do not change what it learns.
 RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
-FREE_SETTINGS = {"config", "preset", "run_dir", "exp_name", "device", "compile", "num_workers", "torch_threads", "track"}
-FREE_SETTINGS |= {"wandb_project_name", "wandb_entity", "checkpoint_seconds", "eval_every", "eval_goals"} | RESULT_SETTINGS
-OUR_EQUIVALENT = {  # of CleanRL's and AMAGO's flags
-    "env_id|env_name|env|task": "--benchmark, or --tasks",
-    "(no_)?cuda|gpu": "--device cuda, or --device cpu",
-    "num_envs|parallel_actors": "--envs-per-task",
-    "(no_)?capture_video": "benchmark/video.py RUN, or benchmark/run.sh --capture-video",
-    "ckpt|buffer_dir|run_name|resume|(no_)?save_model": "--run-dir, which always saves, and resumes a run that is there",
-    "mode|env_mode": "--num-workers; one command both collects and learns",
-    "(no_)?torch_deterministic": "--torch-threads 1, the default",
-    "trials|seeds": "benchmark/run.sh --seeds, or --seed for one",
-    "epochs|timesteps_per_epoch": "--total-timesteps",
-    "val_interval": "--eval-every",
-    "mixed_precision": "--amp",
-}
+FREE_SETTINGS = RESULT_SETTINGS | {"config", "run_dir", "exp_name", "checkpoint_seconds", "eval_every", "eval_goals"}
+FREE_SETTINGS |= {"device", "compile", "num_workers", "torch_threads", "track", "wandb_project_name", "wandb_entity"}
 
 
 class Refusal(Exception):
     """Bad input, found before any training. Exit code 2."""
 
 
-class Fault(Exception):
-    """Training cannot go on. Exit code 1."""
-
-
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def read_count(word: str) -> Any:
-    with suppress(ValueError):
-        return int(number) if (number := float(word)).is_integer() else number
-    return word  # `checked` refuses it
+def task_names(args: Args) -> list[str]:
+    return list(args.tasks or SUITES[args.benchmark])
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        with path.open("rb") as file:
-            if len(text := file.read(10**7 + 1)) > 10**7:
-                raise ValueError("it is over the limit of 10 MB")
-        content = json.loads(text)  # from bytes, json detects UTF-16 and byte-order marks
-    except (OSError, ValueError, RecursionError) as error:
-        raise Refusal(f"cannot read {path} as JSON ({error}); correct the path or the file") from None
-    if not isinstance(content, dict):
-        raise Refusal(f'{path} must hold one JSON object, such as {{"seed": 1}}')
-    return content
+def checked(settings: Record, remedy: str = "see --help") -> Record:
+    """These settings alone, as the types that `Args` declares. A config.json's record of its run is left out."""
+    settings = {name: value for name, value in settings.items() if name != "run"}
+    return Args(remedy, **settings).model_dump(exclude_unset=True)  # type: ignore[misc]
 
 
-def setting_types() -> dict[str, Any]:
-    hints = get_type_hints(Args, include_extras=True)
-    return {field.name: hints[field.name] for field in fields(Args)}
-
-
-def checked(name: str, value: Any, hint: Any, other_choice: str = "") -> Any:
-    """`value` as the type and within the range that `hint` declares; tyro checks neither for values from a file."""
-    origin, parts = get_origin(hint), get_args(hint)
-    if type(None) in parts or Literal["fresh"] in parts:
-        (word,) = get_args(parts[-1]) or [None]
-        return value if value == word else checked(name, value, parts[0], f", or {word}" if word else "")
-    if origin is Annotated:
-        kind, (low, high) = parts[:2]
-        valid = type(value) in (int, float) and low <= value <= high and kind(value) == value
-        expected = f"a {'whole number' if kind is int else 'number'} from {low} to {high:.12g}"
-    elif origin is Literal:
-        kind, valid, expected = type(value), value in parts, "one of " + ", ".join(map(str, parts))
-    elif origin in (tuple, list):
-        kind, valid, expected = origin, isinstance(value, list | tuple) and len(value) <= 64, "a list of up to 64"
-        value = [checked(name, item, parts[0]) for item in value] if valid else value
-    elif hint is str:
-        kind, expected = str, "text of up to 4,000 characters"
-        valid = isinstance(value, str) and re.fullmatch(r"[^\x00-\x1f]{1,4000}", value) is not None
-    else:
-        kind, valid = hint, isinstance(value, (int, float) if hint is float else hint)
-        expected = "true or false" if hint is bool else f"of type {hint.__name__}"
-    if not valid:
-        raise Refusal(f"{flag(name)} must be {expected}{other_choice}, not {value!r:.80}")
-    return kind(value)
-
-
-def checked_settings(values: dict[str, Any]) -> dict[str, Any]:
-    for name in sorted(values.keys() - setting_types().keys() - {"run"}):
-        raise unknown_setting(name)
-    values = Args.unrecorded | values if "run" in values else values
-    return {name: checked(name, value, setting_types()[name]) for name, value in values.items() if name != "run"}
-
-
-def unknown_setting(name: str) -> Refusal:
-    ours = [f"use {remedy}" for theirs, remedy in OUR_EQUIVALENT.items() if re.fullmatch(theirs, name)]
-    close = [f"did you mean {known!r}?" for known in difflib.get_close_matches(name[:80], setting_types(), n=1)]
-    return Refusal(f"unknown setting {name!r:.80}; {[*ours, *close, 'see --help'][0]}")
-
-
-def unknown_task(name: str) -> Refusal:
-    """Reads the names of other tools and versions. A typo gets a hint only where a single task is near."""
-    stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden|train|test))+$", "", re.sub(r"[\W_]+", "-", name))
-    known = {task.removesuffix("-v3"): task for task in SUITES["mt50"]} | {suite: suite for suite in [*SUITES, "mt1", "ml1"]}
-    close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
-    remedy = f"did you mean {known[close[0]]!r}?" if len(close) == 1 else f"choose from {', '.join(known.values())}"
-    return Refusal(f"unknown {'task' if name not in SUITES else 'task (that is a --benchmark)'} {name!r:.80}; {remedy}")
-
-
-def choose_tasks(family: str, benchmark: str, tasks: Sequence[str] = (), test_tasks: Sequence[str] = ()) -> dict[str, Any]:
-    """Checks a choice of tasks in the family "mt" or "ml", and gives it its single spelling."""
-    benchmark = benchmark.strip().lower()
-    names, held_out = ([name.strip().lower() for name in given] for given in (tasks, test_tasks))
-    if benchmark in SUITES["mt50"]:
-        if names not in ([], [benchmark]):
-            raise Refusal(f"--benchmark {benchmark} and --tasks both name tasks; list them all in --tasks")
-        names = [benchmark]
-    elif (suite := re.search(r"\bm[tl](10|25|45|50|1)\b", benchmark)) and suite[0][:2] != family:
-        kind, script = ("multi-task", "rl2_transformer_ml.py") if family == "mt" else ("meta-RL", "mtsac_mt.py")
-        raise Refusal(f"this {kind} script cannot run {suite[0]}; use {script} --benchmark {suite[0]}")
-    elif benchmark not in [f"{family}1", f"{family}-custom", *SUITES]:
-        raise unknown_task(benchmark)
-    names = names or SUITES.get(benchmark, [])
-    if not names:
-        raise Refusal(f"--benchmark {benchmark} needs a task, for example --tasks reach-v3")
-    if names == SUITES.get(benchmark) and held_out in ([], TEST_SUITES.get(benchmark)):
-        return {"benchmark": benchmark, "tasks": (), "test_tasks": ()}
-    for name in names + held_out:
-        if name not in SUITES["mt50"]:
-            raise unknown_task(name)
-        if (names + held_out).count(name) > 1:
-            raise Refusal(f"{name} is listed twice among the training and test tasks; keep it in one place")
-    benchmark = family + ("1" if len(names) == 1 else "-custom")
-    return {"benchmark": benchmark, "tasks": tuple(names), "test_tasks": tuple(held_out)}
-
-
-def task_splits(settings: dict[str, Any]) -> dict[str, list[str]]:
-    """The names in each split. With no test tasks, meta-RL is tested on other goals of its training tasks."""
-    benchmark, names = settings["benchmark"], list(settings["tasks"] or SUITES[settings["benchmark"]])
-    held_out = settings.get("test_tasks") or TEST_SUITES.get(benchmark, names)
-    return {"train": names, "test": list(held_out) if benchmark.startswith("ml") else []}
-
-
-def method_of(settings: dict[str, Any]) -> dict[str, Any]:
-    return {name: settings.get(name, getattr(Args, name)) for name in Args.method_settings}
-
-
-def departures(args: Args, preset: str) -> dict[str, Any]:
-    """The settings that shape learning, and differ from the preset's."""
-    usual = asdict(Args()) | preset_settings(preset, len(task_splits(vars(args))["train"]), **method_of(vars(args)))
-    named_apart = {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "init_from", *Args.method_settings}
-    names = [name for name in usual if name not in FREE_SETTINGS | named_apart]
-    usual |= {name: get_args(setting_types()[name])[1] for name in names if usual[name] == "auto"}  # the next choice
-    return {name: vars(args)[name] for name in names if vars(args)[name] not in (usual[name], "auto")}
-
-
-def inherited_settings(path: str, chosen: dict[str, Any], num_tasks: int) -> dict[str, Any]:
-    """The preset of the run at `path`, and the settings of its networks. Refuses `chosen` ones that do not fit those."""
-    parent = RunFolder(path)
-    if not (parent.has(CONFIG) and parent.has(POLICY)):
-        raise Refusal(f"--init-from {path} has no {CONFIG} and {POLICY}; give the folder of one seed")
-    saved, theirs = load_tensors(parent.path / POLICY), parent.settings()
-    if (preset := chosen.get("preset", theirs["preset"])) != theirs["preset"]:
-        method = method_of(theirs | chosen)
-        chosen = asdict(Args()) | preset_settings(preset, num_tasks, **method) | method | chosen
-    names = [name for network, listed in Args.network_settings.items() if network in saved for name in listed.split()]
-    for name in names:
-        if chosen.get(name, "auto") not in (theirs[name], "auto"):
-            conflict = f"{flag(name)} is {theirs[name]} there, and {chosen[name]} here"
-            raise Refusal(f"the networks of {path} do not fit: {conflict}; use its value, or leave --init-from out")
-    return {name: theirs[name] for name in names} | {"preset": preset}
+def with_preset(settings: Record) -> Args:
+    args = Args(**settings)
+    return Args(**preset_settings(args, len(task_names(args))) | settings)
 
 
 def settle(args: Args, default_preset: bool = False) -> Args:
-    """Checks what `args` was given, and takes the rest from --config, --run-dir, --init-from and a preset that is named."""
-    given = checked_settings({name: getattr(args, name) for name in args.given})
-    from_file = checked_settings(read_json(Path(given["config"]).expanduser())) if given.get("config") else {}
-    run_dir = (from_file | given).get("run_dir")
-    own = RunFolder(run_dir).settings() if run_dir else {}
-    values: dict[str, Any] = {}
-    for layer in (own, from_file, given):
-        if layer.get("benchmark", values.get("benchmark", "")).lower() != values.get("benchmark", "").lower():
-            values = {name: value for name, value in values.items() if name not in ("tasks", "test_tasks")}  # not this one's
-        values |= layer
-    family, benchmark = "ml" if hasattr(Args, "test_tasks") else "mt", values.get("benchmark", Args.benchmark)
-    if "benchmark" not in values and benchmark not in SUITES and values.get("tasks"):  # they replace a default task
-        benchmark = f"{family}1"
-    choice = choose_tasks(family, benchmark, values.get("tasks", ()), values.get("test_tasks", ()))
-    chosen, num_tasks = from_file | given, len(task_splits(choice)["train"])
-    if values.get("init_from") and not own:
-        chosen |= inherited_settings(values["init_from"], chosen, num_tasks)
-        values |= chosen
-    preset = preset_settings(values.get("preset", Args.preset), num_tasks, **method_of(values))
-    if values.get("preset", Args.preset if default_preset else None) not in (None, own.get("preset")):
-        values |= {name: value for name, value in preset.items() if name not in chosen}
-    args = Args(**values | {name: value for name, value in choice.items() if name in setting_types()})
-    presets = [args.preset, *get_args(setting_types()["preset"])]
-    nearest = min(presets, key=lambda name: len(departures(args, name)))
-    if nearest != args.preset:
-        print(f"The given settings override --preset {args.preset}, so this run is labelled {nearest}.", file=sys.stderr)
-    return replace(args, preset=cast(Any, nearest))
-
-
-def group_flags(argv: Sequence[str]) -> dict[str, list[str]]:
-    """Each setting with the words that were typed for it. Under "" are the words that belong to none."""
-    flags: dict[str, list[str]] = {"": []}
-    name = ""
-    for word in argv:
-        if word in ("--help", "-h"):
-            return {"": [word]}
-        if not word.startswith("--"):
-            flags[name].append(checked(name, word, str))
-            continue
-        name, equals, value = word[2:].partition("=")
-        name, words = name.replace("-", "_"), [checked(name, value, str)] if equals else []
-        if name.startswith("no_") and setting_types().get(name[3:]) is bool:
-            name, words = name[3:], ["false", *words]
-        if name not in setting_types():
-            raise unknown_setting(name)
-        if name in flags:
-            print(f"{flag(name)} is given more than once; only the last counts.", file=sys.stderr)
-        flags[name] = words
-    return flags
+    """Fills in what `args` was not given: from --config, else from the run in --run-dir, else from the preset."""
+    from_file = read_json(Path(args.config).expanduser()) if args.config else {}
+    given = choose_tasks(checked(from_file, "correct the file, or run benchmark/upgrade.py if it is an older run's"))
+    given |= choose_tasks(checked(args.model_dump(exclude_unset=True)))
+    folder = Path(given.get("run_dir") or "").expanduser()
+    if given.get("run_dir") and (folder / CONFIG).exists():
+        own = own_settings(folder)
+        if has_trained(folder) or all(given[name] == own[name] for name in given.keys() - FREE_SETTINGS):
+            return Args(**own | given)  # but a run that never reached a checkpoint gives way to another
+    given = choose_tasks({"benchmark": args.benchmark} | given)
+    if given.get("init_from"):
+        given = parent_settings(given) | given
+    return with_preset(given) if default_preset or "preset" in given else Args(**given)
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Hands tyro the flags in its own spelling: `a,b` as a list, and `--flag=False` as `--no-flag`."""
-    flags = group_flags(sys.argv[1:] if argv is None else argv)
-    command = flags.pop("")
-    for name, words in flags.items():
-        if setting_types()[name] is bool:
-            on = {"": True, "true": True, "1": True, "false": False, "0": False}.get(" ".join(words).lower(), words)
-            command += [flag(name if checked(name, on, bool) else f"no_{name}")]
-        elif get_origin(setting_types()[name]) in (tuple, list):
-            command += [flag(name), *re.findall(r"[^\s,\[\]()'\"]+", " ".join(words))]
-        else:
-            command += [f"{flag(name)}={words[0]}"] if len(words) == 1 else [flag(name), *words]
-    parsed = tyro.cli(Args, args=command)
-    return settle(Args(**{name: getattr(parsed, name) for name in flags}), default_preset=True)
-
-
-# --- end common block: settings ---
-
-
-# --- begin common block: machine ---
-def cgroup_limits(*names: str) -> list[list[int]]:
-    """The numbers in these files, for each cgroup (v1 or v2) above this process that has them and sets a limit."""
-    limits, listing = [], Path("/proc/self/cgroup")
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        _, controllers, group = line.split(":", 2)
-        for folder in (Path(group), *Path(group).parents):
-            with suppress(OSError, ValueError):  # v2 writes "max" for no limit, and v1 writes -1
-                text = " ".join(Path(f"/sys/fs/cgroup/{controllers}/{folder}/{name}").read_text() for name in names)
-                limits.append([int(word) for word in text.split()])
-    return [numbers for numbers in limits if numbers[0] > 0]
-
-
-def usable_cores() -> int:
-    """The cores this process may use, after affinity, a Slurm allocation and cgroups' quotas."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    quotas = cgroup_limits("cpu.max") + cgroup_limits("cpu.cfs_quota_us", "cpu.cfs_period_us")
-    allocated = int(os.environ.get("SLURM_CPUS_PER_TASK") or cores)
-    return max(1, min(cores, allocated, *(quota // period for quota, period in quotas)))
-
-
-def share_cores(args: Args, num_envs: int) -> int:
-    """Sets torch's threads and returns the number of workers. One process too many can slow torch 40-fold."""
-    cores = usable_cores()
-    threads = min(args.torch_threads, cores)
-    workers = min(cores - threads, min(num_envs, 15) if args.num_workers is None else args.num_workers)
-    if threads < args.torch_threads or workers < (args.num_workers or 0):
-        print(f"Only {cores} cores are usable: running {threads} torch threads and {workers} workers.")
-    torch.set_num_threads(threads)
-    return workers
-
-
-def check_memory(nbytes: int, device: torch.device, user: str, flag: str) -> None:
-    limits = cgroup_limits("memory.max") + cgroup_limits("memory.limit_in_bytes")
-    memory = min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
-    if device.type == "cuda":
-        memory = torch.cuda.get_device_properties(device).total_memory
-    if nbytes > memory:
-        raise Refusal(f"{user} needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {flag}")
+    """Reads flags with tyro, after respelling `--tasks a,b` as `--tasks a b`, and `--amp=False` as `--no-amp`."""
+    defaults, name = dict(Args()), ""
+    typed: dict[str, list[str]] = {name: []}  # each setting's words
+    for word in sys.argv[1:] if argv is None else argv:
+        values = [word]
+        if word.startswith("--") or word == "-h":
+            option, *values = word.split("=", 1)
+            name = option.lstrip("-").replace("-", "_").removeprefix("no_")
+            typed[name] = [option]
+        if isinstance(defaults.get(name), tuple):
+            values = re.findall(r"[^\s,\[\]()'\"]+", "".join(values))
+        typed[name] += values
+        if values and isinstance(defaults.get(name), bool):
+            typed[name] = [flag(name if checked({name: values[0]})[name] else f"no_{name}")]
+    parsed = tyro.cli(Args, args=[word for words in typed.values() for word in words])
+    return settle(Args(**parsed.model_dump(include=set(typed))), default_preset=True)
 
 
 def choose_device(name: str) -> torch.device:
-    if not re.fullmatch(r"auto|cpu|cuda(:\d{1,2})?", name):
-        raise Refusal(f"--device must be auto, cpu, cuda or cuda:N, not {name!r:.80}")
-    if name == "cpu" or (name == "auto" and not torch.cuda.device_count()):
+    if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    try:
-        device = torch.device("cuda", int(name[5:] or 0))
-        torch.ones(1, device=device).add(1).item()  # a GPU may be visible and still run no kernel
-        torch.cuda.set_device(device)
-        return device
-    except (RuntimeError, AssertionError) as error:
-        problem = f"--device {name}: the GPU is missing or unusable ({str(error).splitlines()[0]})"
-    if name != "auto":
-        raise Refusal(f"{problem}; use --device cpu, or a CUDA build of PyTorch")
-    print(f"{problem}, so this run uses the CPU.", file=sys.stderr)
-    return torch.device("cpu")
+    index = int(name[5:] or 0)  # after "cuda:"
+    if index >= torch.cuda.device_count():
+        raise Refusal(f"--device {name} is missing; use --device cpu, or a CUDA build of PyTorch")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
 
 
-def accelerated(loss: Callable[..., Any], args: Args, device: torch.device) -> Callable[..., Any]:
+def accelerated(loss: Callable, args: Args, device: torch.device) -> Callable:
     """`loss` under --amp and --compile."""
-    if args.compile and not shutil.which(os.environ.get("CXX", "c++")):
-        raise Refusal("--compile needs a C++ compiler; install g++, or leave the flag out")
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
 
 
-def set_rate(group: dict[str, Any], rate: float) -> None:
+# --- shared: storage and updates on a device ---
+def check_memory(nbytes: int, device: torch.device, remedy: str) -> None:
+    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else psutil.virtual_memory().total
+    if nbytes > memory:
+        raise Refusal(f"storage needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {remedy}")
+
+
+def set_rate(group: Record, rate: float) -> None:
     """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
     group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
@@ -1260,8 +909,9 @@ def set_rate(group: dict[str, Any], rate: float) -> None:
 class CudaGraphed:
     """Runs `update` a few times, then records its kernels and replays them. Its inputs must change only in place."""
 
-    def __init__(self, update: Callable[[], None]) -> None:
-        self.update, self.calls, self.graph, self.stream = update, 0, torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    def __init__(self, update: Callable) -> None:
+        self.update, self.calls = update, 0
+        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
 
     def __call__(self) -> None:
         self.calls += 1
@@ -1269,1264 +919,922 @@ class CudaGraphed:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
                 self.update()
-            torch.cuda.current_stream().wait_stream(self.stream)
-            return
+            return torch.cuda.current_stream().wait_stream(self.stream)
         if self.calls == 4:
             with torch.cuda.graph(self.graph, stream=self.stream):
                 self.update()
         self.graph.replay()
 
 
-# --- end common block: machine ---
-
-
-# --- begin common block: simulator ---
-NO_OBJECT, NO_GOAL = np.zeros(7), np.zeros(3)
-PHYSICS_STATE = int(mujoco.mjtState.mjSTATE_INTEGRATION)
-REWARD_MEMORY = "_target_to_obj_init"  # the one attribute that a v2 reward sets after the reset; None until then
+# --- shared: lean environment ---
+PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
+PARAMETERS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
+physical_parameters = attrgetter(*PARAMETERS, *(f"opt.{name}" for name in dir(mujoco.MjOption) if name[0] != "_"))
+SETTLED_PHYSICS: dict[int, ndarray] = {}  # a memo for `_reset_hand`
 
 
 def scalar_tolerance(x: float, bounds: Sequence[float] = (0, 0), margin: float = 0, sigmoid: str = "gaussian") -> float:
     """Meta-World's `tolerance`, for the two sigmoids that its tasks use."""
-    (lower, upper), x, margin = bounds, float(x), float(margin)
-    if lower <= x <= upper or margin == 0:
-        return float(lower <= x <= upper)
-    squared = ((lower - x if x < lower else x - upper) / margin) ** 2
+    distance = max(bounds[0] - float(x), float(x) - bounds[1])
+    if distance <= 0 or margin == 0:
+        return float(distance <= 0)
+    squared = (distance / float(margin)) ** 2
     return 1 / (9 * squared + 1) if sigmoid == "long_tail" else 0.1**squared
 
 
-def hamacher_product(a: float, b: float) -> float:
-    denominator = a + b - (product := a * b)
-    return product / denominator if denominator > 0 else 0
-
-
-def vector_norm(vector: np.ndarray, ord: Literal[2] = 2) -> np.float64:
-    return np.float64(math.sqrt(vector.dot(vector) if type(vector) is np.ndarray else np.dot(vector, vector)))
-
-
-def rotation_from_matrix(matrix: np.ndarray) -> SimpleNamespace:
+def rotation_from_matrix(matrix: ndarray) -> SimpleNamespace:
     """Stands in for scipy's `Rotation.from_matrix`, with its choice of sign and its x, y, z, w order."""
     (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = matrix.tolist()
     trace = xx + yy + zz
-    pivots = [xx, yy, zz, trace]
     quat = (
         (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz),
         (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx),
         (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy),
         (zy - yz, xz - zx, yx - xy, 1 + trace),
-    )[pivots.index(max(pivots))]
+    )[[xx, yy, zz, trace].index(max(xx, yy, zz, trace))]
     return SimpleNamespace(as_quat=lambda: np.array(quat) / math.hypot(*quat))
 
 
-def lean_copy(cls: type) -> Any:
-    """The class from a private copy of its module, with scalar helpers. The metaworld package stays as it is."""
-    namespace: dict[str, Any] = {"__name__": cls.__module__}
-    exec(sys.modules[cls.__module__].__loader__.get_code(cls.__module__), namespace)  # type: ignore[union-attr]
-    helpers = {"tolerance": scalar_tolerance, "hamacher_product": hamacher_product}
-    namespace |= helpers | {"reward_utils": SimpleNamespace(**vars(reward_utils) | helpers)}
-    numpy_helpers = {"linalg": SimpleNamespace(norm=vector_norm), "hstack": functools.partial(np.concatenate, axis=None)}
-    namespace["np"] = SimpleNamespace(**vars(np) | numpy_helpers)
-    namespace["Rotation"] = SimpleNamespace(from_matrix=rotation_from_matrix)
-    return namespace[cls.__name__]
+@functools.cache
+def with_fast_helpers(method: Any) -> Any:
+    """A copy of a method of Meta-World's that calls quicker helpers. The metaworld package stays as it is."""
+    linalg = SimpleNamespace(norm=lambda x, ord=2: np.sqrt(np.asarray(x).dot(x)))
+    helpers: Record = {
+        "np": SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)}),
+        "reward_utils": SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance}),
+        "Rotation": SimpleNamespace(from_matrix=rotation_from_matrix),
+        "tolerance": scalar_tolerance,
+    }
+    owner = method.__globals__[method.__qualname__.split(".")[0]]
+    if method.__name__ == "compute_reward" and hasattr(owner, "_reward_pos"):  # which it calls by the name of its class
+        helpers[owner.__name__] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
+    return FunctionType(method.__code__, method.__globals__ | helpers, None, method.__defaults__, method.__closure__)
+
+
+@functools.cache
+def load_model(path: str) -> mujoco.MjModel:
+    """Leaves out what only a camera sees, which is most of a model's memory and loading time."""
+    spec = mujoco.MjSpec.from_file(path)
+    delete = getattr(spec, "delete", lambda item: item.delete())  # the second is MuJoCo 3.3.0's
+    first_massive, last_massive = spec.compiler.inertiagrouprange
+    for geom in spec.geoms:
+        geom.material = ""
+        if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
+            delete(geom)
+    used_meshes = {geom.meshname for geom in spec.geoms}
+    for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
+        delete(asset)
+    spec.visual.global_.bvactive = 0
+    spec.memory = 2**25  # a scratch area this large is mapped apart from the heap, so only the used part takes memory
+    return spec.compile()
 
 
 class LeanEnv(SawyerXYZEnv):
-    """Mixed into a task's class: the same physics and the task's own reward code, without the overhead around them."""
+    """Meta-World's physics, resets and rewards, without the overhead around them. `lean_env` mixes it into a task's class."""
 
-    sparse = False
+    def _initialize_simulation(self) -> tuple:
+        model = copy.copy(load_model(self.fullpath))  # its own, which a user may change freely
+        data = mujoco.MjData(model)
+        self.get_body_com = functools.cache(lambda name: data.body(name).xpos)  # live views, looked up once
+        self.fingertips = data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos
+        self.mocap = data.mocap_pos[0]
+        self.pads = [model.geom("leftpad_geom").id, model.geom("rightpad_geom").id]
+        return model, data
 
-    def _initialize_simulation(self) -> tuple[Any, Any]:
-        # What only a camera sees is most of a model's memory and loading time.
-        spec = mujoco.MjSpec.from_file(self.fullpath)
-        delete = getattr(spec, "delete", lambda item: item.delete())  # the second is MuJoCo 3.3.0's
-        first_massive, last_massive = spec.compiler.inertiagrouprange
-        for geom in spec.geoms:
-            geom.material = ""
-            if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
-                delete(geom)
-        used_meshes = {geom.meshname for geom in spec.geoms}
-        unused_meshes = [mesh for mesh in spec.meshes if mesh.name not in used_meshes]
-        for asset in [*spec.materials, *spec.textures, *unused_meshes]:
-            delete(asset)
-        model = spec.compile()
-        model.vis.global_.bvactive = 0
-        return model, mujoco.MjData(model)
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
+        self.first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
+        return super().reset(seed, options)
 
-    @functools.cached_property
-    def views(self) -> SimpleNamespace:
-        bodies = {name: self.data.body(name).xpos for name in ("hand", "leftclaw", "rightclaw")}
-        return SimpleNamespace(data=self.data, mocap=self.data.mocap_pos[0], ctrl=self.data.ctrl, **bodies)
+    def _reset_hand(self, steps: int = 50) -> None:
+        """Settling the hand takes as long as 40 steps, so its result is kept under a hash of what it depends on."""
+        if self.__dict__.pop("first_pass", False):
+            return super()._reset_hand(0)
+        state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
+        mujoco.mj_getState(self.model, self.data, state, PHYSICS)
+        inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
+        key = hash(b"".join(map(np.array, inputs)))
+        if key not in SETTLED_PHYSICS:
+            if len(SETTLED_PHYSICS) > 5_000:
+                SETTLED_PHYSICS.clear()
+            super()._reset_hand(steps - 1)
+            mujoco.mj_getState(self.model, self.data, SETTLED_PHYSICS.setdefault(key, state), PHYSICS)
+        mujoco.mj_setState(self.model, self.data, SETTLED_PHYSICS[key], PHYSICS)
+        super()._reset_hand(1)  # a real last step fills in positions and contacts
+
+    tcp_center = property(lambda self: (self.fingertips[0] + self.fingertips[1]) / 2.0)
 
     def touching_object(self, object_geom_id: int) -> bool:
-        force = {self.data.geom("leftpad_geom").id: 0.0, self.data.geom("rightpad_geom").id: 0.0}
-        contacts = self.views.data.contact
-        for (first, second), address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
-            if object_geom_id in (first, second) and (other := first + second - object_geom_id) in force:
-                force[other] += self.views.data.efc_force[address]
+        contacts, force = self.data.contact, dict.fromkeys(self.pads, 0.0)
+        for pair, address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
+            if object_geom_id in pair and (other := sum(pair) - object_geom_id) in force:
+                force[other] += self.data.efc_force[address]
         return min(force.values()) > 0
 
-    def set_task(self, task: Any) -> None:
-        data = pickle.loads(task.data)
-        if data["env_cls"].__name__ in [cls.__name__ for cls in type(self).__mro__]:  # ours is a copy of that class
-            data["env_cls"] = SawyerXYZEnv
-        super().set_task(task._replace(data=pickle.dumps(data)))
+    def _get_curr_obs_combined_no_goal(self) -> ndarray:
+        positions, quats = self._get_pos_objects(), self._get_quat_objects()
+        gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
+        second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
+        return np.concatenate((self.get_endeff_pos(), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
 
-    def _get_obs(self) -> np.ndarray:
-        """Hand 3, gripper 1, two objects of 7, those 18 one step earlier, goal 3."""
-        positions, quats, views = self._get_pos_objects(), self._get_quat_objects(), self.views
-        gripper = min(math.dist(views.leftclaw.tolist(), views.rightclaw.tolist()) / 0.1, 1.0)
-        objects = (
-            (positions, quats, NO_OBJECT) if len(positions) == 3 else (positions[:3], quats[:4], positions[3:], quats[4:])
-        )
-        goal = NO_GOAL if self._partially_observable else self._target_pos
-        obs = np.concatenate((views.hand, (gripper,), *objects, self._prev_obs, goal))
-        self._prev_obs: np.ndarray = obs[:18].copy()
-        return obs
+    def set_xyz_action(self, action: ndarray) -> None:
+        movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
+        np.minimum(np.maximum(self.mocap + movement * self.action_scale, self.mocap_low), self.mocap_high, out=self.mocap)
 
-    def set_xyz_action(self, action: np.ndarray) -> None:
-        if max(map(abs, action.tolist())) > 1:  # rare, and quicker to test for than to do
-            action = action.clip(-1, 1)
-        mocap = self.views.mocap
-        np.minimum(np.maximum(mocap + action * self.action_scale, self.mocap_low), self.mocap_high, out=mocap)
-
-    def step(self, action: np.ndarray) -> tuple[np.ndarray, float, bool, bool, dict[str, Any]]:
-        views, space, action = self.views, self.sawyer_observation_space, np.asarray(action)
-        self.set_xyz_action(action[:3])
-        grip = action.item(3)
-        views.ctrl[0], views.ctrl[1] = grip, -grip
-        mujoco.mj_step(self.model, views.data, self.frame_skip)
-        mujoco.mj_forward(self.model, views.data)
+    def step(self, action: ndarray) -> tuple:
+        self.set_xyz_action(np.asarray(action[:3]))
+        self.do_simulation([action[3], -action[3]], self.frame_skip)
+        mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
-        obs = np.minimum(np.maximum(self._get_obs(), space.low), space.high)
+        obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
         reward, info = self.evaluate_state(obs, action)
-        if self.sparse:
+        if self.rewards == "sparse":
             reward = 10.0 if info["success"] else 0.0
         return obs, reward, False, self.curr_path_length >= self.max_path_length, info
 
 
-def fingerprint(env: Any) -> int:
-    """Changes when anything is done to a lean environment, its class or its model."""
-    model = np.empty(mujoco.mj_sizeModel(env.model), np.uint8)
-    mujoco.mj_saveModel(env.model, None, model)
-    attributes = {name: value for name, value in vars(env).items() if name != "as_built"}
-    return zlib.crc32(repr([attributes, vars(type(env))]).encode(), zlib.crc32(model.data))
-
-
-def lean_env(task: str, reward_function_version: str = "v2") -> Any:
-    stock, version = env_dict.ALL_V3_ENVIRONMENTS[task], "v1" if reward_function_version == "v1" else "v2"
-    parts = [stock, *(value for cls in (stock, SawyerXYZEnv) for value in vars(cls).values() if callable(value))]
-    if not all(part.__module__.startswith("metaworld.") for part in parts):
-        return stock(reward_function_version=version)  # someone has patched it, and a copy would lose that
-    inherited = stock._gripper_caging_reward is SawyerXYZEnv._gripper_caging_reward
-    overrides = {"_gripper_caging_reward": lean_copy(SawyerXYZEnv)._gripper_caging_reward} if inherited else {}
-    env = type(stock.__name__, (LeanEnv, lean_copy(stock)), overrides)(reward_function_version=version)
-    env.sparse = reward_function_version == "sparse"
-    env.as_built = fingerprint(env)
+def lean_env(task: str | type[SawyerXYZEnv], reward_function_version: str = "v2") -> gymnasium.Env:
+    """The environment of a Meta-World task, given by its name, or as a subclass of its class."""
+    task_class = metaworld.ALL_V3_ENVIRONMENTS[task] if isinstance(task, str) else task
+    slow = [task_class.compute_reward, task_class._gripper_caging_reward, task_class._get_quat_objects, task_class._get_obs]
+    fast = {method.__name__: with_fast_helpers(method) for method in slow if method.__module__.startswith("metaworld.")}
+    env = type(task_class.__name__, (task_class, LeanEnv), fast)()
+    env.rewards, env.reward_function_version = reward_function_version, "v1" if reward_function_version == "v1" else "v2"
+    env.observation_space.low[36:39], env.observation_space.high[36:39] = -2, 2  # Meta-World's 0 to 0 would not hold the goal
     return env
 
 
-LEAN_METHODS = [value for value in vars(LeanEnv).values() if callable(value)]
-LEAN_CHECKSUM = 268047896  # of the code for which `SharedTask`'s shortcuts are known to hold
+# --- shared: goals and checks ---
+def build_env(builder: EnvBuilder, task: str, args: Args) -> Any:
+    """Calls `make_env` or `training_env`. A name that it does not know gets a hint, if just one task is near."""
+    try:
+        env: Any = builder(task, args)
+    except KeyError as error:
+        if error.args != (task,):
+            raise
+        stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden))+$", "", re.sub(r"[\W_]+", "-", task.lower()))
+        known = {name.removesuffix("-v3"): name for name in [*SUITES, *metaworld.ALL_V3_ENVIRONMENTS]}
+        close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
+        remedy = f"did you mean {known[close[0]]!r}?" if len(close) == 1 else f"this script has {', '.join(known.values())}"
+        raise Refusal(f"unknown task or benchmark {task!r:.80}; {remedy}") from None
+    is_metaworld = isinstance(getattr(env, "unwrapped", None), SawyerXYZEnv)
+    if not is_metaworld or not isinstance(env.observation_space, Box) or env.action_space.shape != (ACTION_DIM,):
+        raise Refusal(f"{builder.__name__} must give a Meta-World task with observations in a Box and 4 actions, not {env}")
+    env.unwrapped.observation_space.low[36:39], env.unwrapped.observation_space.high[36:39] = -2, 2  # as in `lean_env`
+    return env
 
 
-def lean_checksum() -> int:
-    """Of this block's text up to here, or 0 if `LeanEnv` has been patched. An edit counts as a changed environment."""
-    text = b"".join(SOURCE.partition(b"def scalar_tolerance")[2].partition(b"LEAN_METHODS")[0].split())
-    return zlib.crc32(text) if [value for value in vars(LeanEnv).values() if callable(value)] == LEAN_METHODS else 0
+def observation_size(args: Args) -> int:
+    with build_env(make_env, task_names(args)[0], args) as env:
+        size = math.prod(env.observation_space.shape)
+    if size < 39 and args.features != "raw":
+        raise Refusal(f"--features {args.features} needs Meta-World's 39 numbers, and {env} gives {size}; use --features raw")
+    return size
 
 
-@dataclass
-class Episode:
-    env: Any
-    obs: np.ndarray
-    ended: bool = False
-
-
-class Task:
-    """A task as a plain Gymnasium loop plays it: each episode in flight has an environment of its own."""
-
-    def __init__(self, name: str, show_goal: bool, args: Args, env: Any = None) -> None:
-        self.name, self.show_goal, self.args = name, show_goal, args
-        self.env: Any = make_env(name, args) if env is None else env
-        self.description: str | None = None  # of an environment that is not the bare lean one
-        self.envs: dict[int, Any] = {}
-
-    def __reduce__(self) -> tuple[Any, ...]:  # a spawned worker builds its own
-        return make_task, (self.name, self.show_goal, self.args), [self.description]
-
-    def __setstate__(self, description: list[str | None]) -> None:
-        if [self.description] != description:
-            sys.exit(
-                "a spawned worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0"
-            )
-
-    def set_goal(self, env: Any, goal: np.ndarray) -> None:
-        data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not self.show_goal}
-        env.get_wrapper_attr("set_task")(metaworld.Task(self.name, pickle.dumps(data)))  # wrappers do not forward it
-
-    def draw_goals(self, rng: np.random.RandomState, count: int = GOALS_PER_TASK) -> np.ndarray:
-        """The goals that Meta-World would draw next from `rng`, (count, 3 or 6). Settling the hand changes no draw."""
-        env = self.env.unwrapped if isinstance(self.env.unwrapped, SawyerXYZEnv) else lean_env(self.name)
-        space, goals = env._random_reset_space, []
-
-        def draw() -> np.ndarray:
-            env._last_rand_vec = rng.uniform(space.low, space.high)
-            return env._last_rand_vec
-
-        vars(env).update(_get_state_rand_vec=draw, _reset_hand=lambda *_: None, init_tcp=env.tcp_center, _set_task_called=True)
+def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = 50) -> ndarray:
+    """The goals that Meta-World would draw next from `rng`, (count, 3 or 6)."""
+    with build_env(builder, task, args) as wrapped:
+        env, goals = wrapped.unwrapped, []
+        drawer = SimpleNamespace(**vars(env) | {"np_random": rng, "seeded_rand_vec": True, "_freeze_rand_vec": False})
+        env._get_state_rand_vec = lambda: SawyerXYZEnv._get_state_rand_vec(drawer).copy()  # nothing else draws from `rng`
+        env._reset_hand, env.init_tcp = lambda *_: None, env.tcp_center  # settling the hand changes no draw
         for _ in range(count):
             env.reset()
-            goals.append(env._last_rand_vec.copy())
-        return np.array(goals)
-
-    def reset(self, goal: np.ndarray, slot: int = 0, seed: int = 0) -> Episode:
-        if slot not in self.envs:
-            self.envs[slot] = make_env(self.name, self.args)
-        env = self.envs[slot]
-        env.unwrapped.np_random = np.random.default_rng(seed)  # Meta-World ignores reset's seed
-        self.set_goal(env, goal.copy())
-        return Episode(env, env.reset(seed=seed)[0])
-
-    def step(self, episode: Any, action: np.ndarray, repeat: int = 1) -> tuple[float, bool]:
-        """Holds `action` for `repeat` steps. Returns the summed reward, and whether any of them was a success."""
-        total_reward, success = 0.0, False
-        for _ in range(repeat):
-            episode.obs, reward, terminated, truncated, info = episode.env.step(action.copy())
-            total_reward += float(reward)
-            success, episode.ended = success or bool(info["success"]), terminated or truncated
-            if episode.ended:
-                break
-        return total_reward, success
+            goals.append(drawer._last_rand_vec)
+    return np.array(goals, float)
 
 
-@dataclass(kw_only=True)
-class Snapshot(Episode):
-    attributes: dict[str, Any]  # the environment's own, which its reward code reads
-    physics: np.ndarray
-    body_pos: np.ndarray  # most tasks write their goal into the model
-    site_pos: np.ndarray
-
-    def copy(self, **attributes: Any) -> Self:
-        return replace(self, attributes=self.attributes | attributes, physics=self.physics.copy())
+def fingerprint(env: Any) -> bytes:
+    """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
+    numbers = [value for value in vars(env).values() if isinstance(value, int | float | ndarray | Box)]
+    inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
+    return pickle.dumps([str(env), *vars(env), numbers, inner])
 
 
-class SharedTask(Task):
-    """Shortcuts for the bare lean environment: episodes share it, can move between processes, and start from a cache."""
-
-    def __init__(self, name: str, show_goal: bool, args: Args, env: Any = None) -> None:
-        super().__init__(name, show_goal, args, env)
-        self.set_goal(self.env, np.zeros(0))
-        self.model, self.data = self.env.model, self.env.views.data
-
-        @functools.cache
-        def views(kind: str, name: str) -> SimpleNamespace:  # reward code looks the same bodies up at every step
-            item = getattr(self.data, kind)(name)
-            return SimpleNamespace(**{field: getattr(item, field, None) for field in ("id", "xpos", "xmat", "xquat", "qpos")})
-
-        lookups = {kind: functools.partial(views, kind) for kind in ("body", "geom", "joint", "site")}
-        self.named_data = SimpleNamespace(**lookups, qpos=self.data.qpos, site_xpos=self.data.site_xpos)
-        self.env.init_tcp = self.env.tcp_center
-        self.env.observation_space = self.env.sawyer_observation_space  # cached here, and not by each episode
-        self.pristine, self.current = (self._snapshot(np.zeros(OBS_DIM)) for _ in range(2))
-        self.start = functools.lru_cache(4 * GOALS_PER_TASK)(self._start)  # a real reset takes as long as 30 steps
-
-    def _snapshot(self, obs: np.ndarray) -> Snapshot:
-        def detach(value: Any) -> Any:
-            # Views into MuJoCo's arrays stay views: some rewards rely on their "initial" values moving.
-            owner = value.base if isinstance(getattr(value, "base", None), np.ndarray) else value
-            return value.copy() if isinstance(value, np.ndarray) and owner.flags.owndata else value
-
-        physics = np.empty(mujoco.mj_stateSize(self.model, PHYSICS_STATE))
-        mujoco.mj_getState(self.model, self.data, physics, PHYSICS_STATE)
-        attributes = {name: detach(value) for name, value in vars(self.env).items()}
-        body_pos, site_pos = self.model.body_pos.copy(), self.model.site_pos.copy()
-        return Snapshot(self.env, obs, attributes=attributes, physics=physics, body_pos=body_pos, site_pos=site_pos)
-
-    def _enter(self, episode: Snapshot) -> None:
-        """Puts the episode in the simulator, and puts away the one that was there."""
-        if episode is not self.current:
-            mujoco.mj_getState(self.model, self.data, self.current.physics, PHYSICS_STATE)
-            self.current, self.env.__dict__ = episode, episode.attributes
-            self.model.body_pos[:], self.model.site_pos[:] = episode.body_pos, episode.site_pos
-            mujoco.mj_setState(self.model, self.data, episode.physics, PHYSICS_STATE)
-
-    def _start(self, goal: tuple[float, ...]) -> Snapshot:
-        # A reset settles the hand twice and discards the first result, so skip that one.
-        self._enter(self.pristine.copy(_last_rand_vec=np.array(goal), _reset_hand=lambda: delattr(self.env, "_reset_hand")))
-        return self._snapshot(self.env.reset()[0])
-
-    def draw_goals(self, rng: np.random.RandomState, count: int = GOALS_PER_TASK) -> np.ndarray:
-        self._enter(self.pristine.copy())
-        return super().draw_goals(rng, count)
-
-    def reset(self, goal: np.ndarray, slot: int = 0, seed: int = 0) -> Snapshot:
-        return self.start(tuple(goal.tolist())).copy(data=self.named_data)
-
-    def step(self, episode: Any, action: np.ndarray, repeat: int = 1) -> tuple[float, bool]:
-        self._enter(episode)
-        return super().step(episode, action, repeat)
-
-    def save(self, state: np.ndarray) -> None:
-        """Writes into `state` what stepping has changed in the current episode, apart from the observation."""
-        mujoco.mj_getState(self.model, self.data, state[: len(self.current.physics)], PHYSICS_STATE)
-        state[-2], state[-1] = self.env.curr_path_length, getattr(self.env, REWARD_MEMORY, None)  # None becomes NaN
-
-    def restore(self, episode: Any, state: np.ndarray, obs: np.ndarray) -> None:
-        """Brings `episode` to where another simulator saved an episode of the same goal."""
-        self._enter(episode)
-        mujoco.mj_setState(self.model, self.data, state[: len(episode.physics)], PHYSICS_STATE)
-        memory = None if np.isnan(state[-1]) else state[-1]
-        episode.attributes.update({"_prev_obs": obs[:18].copy(), "curr_path_length": int(state[-2]), REWARD_MEMORY: memory})
+def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
+    """Plays a few steps, and refuses what cannot give a true score. Returns the play, and whether its rewards repeat."""
+    if args.reward_function_version not in ("v2", getattr(env.unwrapped, "rewards", env.unwrapped.reward_function_version)):
+        raise Refusal(f"{env} ignores --reward-function-version; pass it on to lean_env, or leave the flag out")
+    observations, rewards, targets = [], [], []
+    for seed in (0, 1, 0):
+        first_obs = start_episode(env, args, task, goal, seed)
+        targets.append(np.array(env.unwrapped._target_pos))
+        last_obs, reward, *_ = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
+        observations.append([*first_obs, *last_obs])
+        rewards.append(reward)
+    if not np.allclose(targets[0], targets[1], atol=1e-3):
+        raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
+    if len(first_obs) != observation_size(args):
+        raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
+    if observations[0] != observations[2]:
+        remedy = "normalise inside the agent, as MT-SAC's --whiten does, and draw random numbers from self.np_random"
+        raise Refusal(f"the observations of {env} depend on earlier episodes, so its policy could not be scored; {remedy}")
+    return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
 
 
-def make_task(name: str, show_goal: bool, args: Args) -> Task:
-    env, version = make_env(name, args), args.reward_function_version
-    if not isinstance(env, gymnasium.Env) or not env.has_wrapper_attr("set_task"):
-        raise Refusal(f"make_env must return a Gymnasium environment with Meta-World's set_task, not {env!r:.80}")
-    if (env.observation_space.shape, env.action_space.shape) != ((OBS_DIM,), (ACTION_DIM,)):
-        raise Refusal("make_env must keep 39 observed numbers and 4 actions; change what is seen in extract_features")
-    played = "sparse" if getattr(env.unwrapped, "sparse", False) else getattr(env.unwrapped, "reward_function_version", "v2")
-    if version not in ("v2", played):
-        raise Refusal(f"make_env ignores --reward-function-version {version}; pass it on to lean_env, or leave it out")
-    bare = isinstance(env, LeanEnv) and getattr(env, "as_built", None) == fingerprint(env)
-    bare = bare and lean_checksum() == LEAN_CHECKSUM
-    task = (SharedTask if bare and played != "v1" else Task)(name, show_goal, args, env)  # v1 rewards keep more state
-    if not bare or played != version:
-        task.description = "changed " + str(env).replace(" instance>", ">")
-    return task
+def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
+    """Checks each environment that differs from the benchmark's, and returns what config.json says about them."""
+    about: Record = {"environment": None, "training_environment": None, "repeatable": True}
+    digest = sha256()
+    for task in goals:
+        is_stock = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv).__module__.startswith("metaworld.")
+        marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
+        for key, builder in [("environment", make_env), ("training_environment", training_env)]:
+            with build_env(builder, task, args) as env:
+                marks.append(fingerprint(env))
+                if marks[-1] != marks[-2]:
+                    play, is_repeatable = check_env(env, task, goals[task][0], args)
+                    about |= {key: about[key] or f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
+                    digest.update(marks[-1] + play if builder is make_env else b"")
+    return about | {"environment_sha256": about["environment"] and digest.hexdigest()}
 
 
-def make_tasks(
-    names: Sequence[str], goal_seed: int, show_goal: bool, one_stream: bool, args: Args | None = None
-) -> tuple[list[Task], list[np.ndarray]]:
-    """Tasks and their goals. A suite draws all its goals from one random stream; MT1 and ML1 restart it per task."""
-    tasks, stream = [make_task(name, show_goal, args or Args()) for name in names], np.random.RandomState(goal_seed)
-    return tasks, [task.draw_goals(stream if one_stream else np.random.RandomState(goal_seed)) for task in tasks]
-
-
-def goal_stream(benchmark: str, split: str, goal_seed: int) -> tuple[int, bool]:
-    """The seed and `one_stream` of a split's goals. ML1's test goals use the next seed."""
-    return goal_seed + 1 if split == "test" and benchmark not in SUITES else goal_seed, benchmark in SUITES
-
-
-# --- end common block: simulator ---
-
-
-# --- begin common block: vector environment ---
+# --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-EVAL_ROWS, GOALS_FOR_RETURNS = 100, 5
+POOL_SIZE = 30  # a process keeps idle environments for later rounds, while it has no more than this in all
+Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
-def seed_globals(*key: int) -> int:
-    """Seeds the global generators of numpy and Python from `key`, for a user's code that draws from them."""
-    seed = zlib.crc32(np.array(key, np.int64).data)
-    np.random.seed(seed)
-    random.seed(seed)
-    return seed
+def start_episode(env: Any, args: Args, task: str, goal: ndarray, seed: int) -> ndarray:
+    _ = env.unwrapped.sawyer_observation_space  # `set_task` deletes this cached property, and fails if it is not cached
+    data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not getattr(args, "show_goal", True)}
+    env.get_wrapper_attr("set_task")(metaworld.Task(task, pickle.dumps(data)))
+    env.unwrapped.np_random = np.random.default_rng(seed)  # Meta-World ignores reset's seed
+    obs, _ = env.reset(seed=seed)
+    if not np.array_equal(env.unwrapped._last_rand_vec, goal):
+        raise Refusal(f"{env} draws its own goals; remove the wrapper that does, or call `_get_state_rand_vec()` for them")
+    return obs.ravel()
+
+
+def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> tuple:
+    """The last observation, the summed reward, any success, the steps played, both ends, and the seconds taken."""
+    started, total_reward = time.perf_counter(), 0.0
+    steps, success, terminated, truncated = 0, False, False, False
+    while steps < repeat and not (terminated or truncated):
+        obs, reward, terminated, truncated, info = env.step(action.copy())
+        if "success" not in info:
+            raise Refusal(f'{env} gives no info["success"], which is what the score counts; pass it on in `step`')
+        steps += 1
+        total_reward += float(reward)
+        success = success or bool(info["success"])
+    return obs.ravel(), total_reward, success, steps, bool(terminated), bool(truncated), time.perf_counter() - started
+
+
+class Simulator:
+    """The rows that one process plays, by their numbers. Each is an ordinary Gymnasium environment."""
+
+    def __init__(self, make_env: EnvBuilder, training_env: EnvBuilder, args: Args) -> None:
+        self.builders, self.args = {False: make_env, True: training_env}, args
+        self.pool: dict[tuple, Any] = {}  # by task, purpose and number; the stalest first
+
+    def start(self, starts: dict[int, Start], training: bool) -> dict:
+        tasks = [task for task, _, _ in starts.values()]
+        keys = [(task, training, tasks[:place].count(task)) for place, task in enumerate(tasks)]
+        idle = [key for key in self.pool if key not in keys]
+        for key in idle[: max(len(idle) + len(keys) - POOL_SIZE, 0)]:
+            self.pool.pop(key).close()
+        for key in keys:
+            self.pool[key] = self.pool.pop(key, None) or build_env(self.builders[training], key[0], self.args)
+        self.rows = dict(zip(starts, keys, strict=True))
+        return self.restart(starts)
+
+    def restart(self, starts: dict[int, Start]) -> dict:
+        return {row: start_episode(self.pool[key], self.args, *starts[row]) for row, key in self.rows.items() if row in starts}
+
+    def step(self, actions: ndarray, repeats: list[int]) -> dict:
+        return {row: hold_action(self.pool[key], actions[row], repeats[row]) for row, key in self.rows.items() if repeats[row]}
+
+    def serve(self, pipe: Any, parents_pipes: list, parents_make_env: EnvBuilder) -> None:
+        """A worker's life. If its environment raises, it prints the traceback and dies, and the main process notices."""
+        if parents_make_env is not make_env:  # a spawned worker imports the script anew
+            sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
+        for number in STOP_SIGNALS:  # terminals and Slurm signal every process; the main one decides when to stop
+            signal.signal(number, signal.SIG_IGN)
+        for inherited in parents_pipes:  # so that the main process's death reads as the end of the pipe
+            inherited.close()
+        np.random.seed()  # forked workers would all draw the same numbers
+        with closing(self), suppress(EOFError, ConnectionError):
+            while True:
+                method, *arguments = pipe.recv()
+                pipe.send(getattr(self, method)(*arguments))
+
+    def close(self) -> None:
+        for env in self.pool.values():
+            env.close()
 
 
 class VectorEnv:
-    """Rounds of episodes in lockstep, each row on any task and goal. Workers step while the caller learns.
+    """Episodes in lockstep, each row on any task and goal. Workers step while the caller learns; then it steps its own."""
 
-    The caller simulates too, in `step_wait`. A row with an environment of its own has one home process. Any other goes to
-    whichever reaches it first, with no lock: two that take one row start from `before`, and write the same outcome.
-    """
+    def __init__(self, simulator: Simulator, num_workers: int, poll: Callable = lambda: None) -> None:
+        self.simulator, self.poll = simulator, poll
+        self.env_steps, self.waited_seconds = 0, 0.0
+        self.workers: dict = {}  # the processes, by our end of their pipes
+        context: Any = mp.get_context(mp.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None))
+        for _ in range(num_workers):
+            ours, theirs = context.Pipe()
+            worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
+            self.workers[ours] = worker
+            worker.start()
+            theirs.close()
 
-    def __init__(self, tasks: list[Task], goals: list[np.ndarray], capacity: int, num_workers: int) -> None:
-        self.tasks, self.goals, self.capacity, self.size, self.num_workers = tasks, goals, capacity, 0, num_workers
-        state_size = 2 + max(len(task.pristine.physics) if isinstance(task, SharedTask) else 0 for task in tasks)
-        row: list[Any] = [(name, "i8") for name in ("task", "episode", "slot", "seed", "home", "owner", "repeat", "steps")]
-        row += [("goal", "6f8"), ("action", "4f4"), ("obs", f"{OBS_DIM}f8"), ("state", "f8", (state_size,)), ("reward", "f8")]
-        self.dtype = np.dtype([*row, ("seconds", "f8"), ("success", "?"), ("ended", "?"), ("waiting", "?")], align=True)
-        forks = sys.platform == "linux" and hasattr(os, "fork") and multiprocessing.get_start_method(True) != "spawn"
-        context: Any = multiprocessing.get_context("fork" if forks else "spawn")  # forking shares the models
-        self.memory = context.RawArray("b", 2 * capacity * self.dtype.itemsize)
-        self.episodes: dict[int, tuple[int, Episode]] = {}  # this process's copies, by row, each with its number
-        self.pipes: list[Any] = []
-        self.poll: Callable[[], Any] = lambda: None  # called while waiting for a worker
-        workers = []
-        if num_workers:  # a full collection writes to every object it visits, and so would copy the shared pages
-            gc.freeze()
-        for owner in range(1, num_workers + 1):
-            near_end, far_end = context.Pipe()
-            self.pipes.append(near_end)
-            workers.append(context.Process(target=self._serve, args=(owner, far_end), daemon=True))
-            workers[-1].start()
-            far_end.close()
-        self.workers = workers  # only now, since a spawned worker gets a pickle of this object
-        self.rows, self.before = np.frombuffer(self.memory, self.dtype).reshape(2, -1)
+    def start(self, starts: list[Start], horizon: int, repeat: int = 1, training: bool = False, busy: float = 0) -> ndarray:
+        """Returns the first observations. The caller gets fewer rows if it learns for `busy` times the simulation."""
+        rows, workers = len(starts), len(self.workers)
+        own_rows = round(rows * max((1 + busy) / (workers + 1) - busy, 0))
+        theirs = np.linspace(0, rows, rows - own_rows, endpoint=False).astype(int).tolist()
+        shares = [theirs[worker::workers] for worker in range(workers)] + [sorted(set(range(rows)) - set(theirs))]
+        self.send([("start", {row: starts[row] for row in share}, training) for share in shares])
+        self.obs = np.array([obs for _, obs in sorted(self.receive().items())], np.float64)
+        self.repeat, self.steps_left = repeat, np.full(rows, horizon)
+        self.steps, self.returns = np.zeros(rows, int), np.zeros(rows)
+        self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, rows), bool)
+        self.busy_seconds = self.simulated_seconds = 0.0
+        return self.obs.copy()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"pipes": [], "poll": None}
-
-    def _serve(self, owner: int, pipe: Any) -> None:
-        for number in STOP_SIGNALS:  # terminals and Slurm signal every process; the main one decides when to stop
-            signal.signal(number, signal.SIG_IGN)
-        for inherited in self.pipes:  # so that the main process's death reads as the end of the pipe
-            inherited.close()
-        self.rows, self.before = np.frombuffer(self.memory, self.dtype).reshape(2, -1)
-        with suppress(EOFError, OSError):
-            while command := pipe.recv_bytes():
-                try:
-                    self._execute(owner, command)
-                    pipe.send_bytes(b"")
-                except Exception:
-                    pipe.send_bytes(traceback.format_exc().encode(errors="replace"))
-
-    def _execute(self, owner: int, command: bytes) -> None:
-        waiting, homes = self.rows["waiting"], self.rows["home"].tolist()
-        if command == b"train":  # evaluations start from new environments, and leave those of training alone
-            for task in self.tasks:
-                task.envs = {slot: env for slot, env in task.envs.items() if slot >= 0}
-        # Keeping to its own stretch of rows spares a process most of the first, slow resets.
-        size = np.count_nonzero(self.rows["task"] >= 0)
-        for i in np.abs(np.arange(size) - owner * size / max(self.num_workers, 1)).argsort().tolist():
-            if waiting[i] and homes[i] == -1:
-                self._play(owner, i, command)
-            elif waiting[i] and homes[i] == owner:
-                with torch.random.fork_rng(devices=[]):
-                    torch.default_generator.manual_seed(seed_globals(self.before["seed"][i], self.before["steps"][i]))
-                    self._play(owner, i, command)
-        if max(homes[:size]) >= 0:  # what the caller draws next must not depend on which rows it played
-            seed_globals(*self.before["seed"][:size], self.before["steps"][0])
-
-    def _play(self, owner: int, i: int, command: bytes) -> None:
-        row, before = self.rows[i], self.before[i]
-        row["waiting"] = False
-        task_id, number = int(before["task"]), int(before["episode"])
-        task = self.tasks[task_id]
-        if i not in self.episodes or self.episodes[i][0] != number:
-            goal = before["goal"][: self.goals[task_id].shape[1]]
-            self.episodes[i] = number, task.reset(goal, int(before["slot"]), int(before["seed"]))
-        episode, started = self.episodes[i][1], time.perf_counter()
-        if command == b"step":
-            if int(before["owner"]) not in (-1, owner) and isinstance(task, SharedTask):
-                task.restore(episode, before["state"], before["obs"])
-            row["reward"], row["success"] = task.step(episode, before["action"], int(before["repeat"]))
-            if self.num_workers and isinstance(task, SharedTask):
-                task.save(row["state"])
-            row["owner"], row["seconds"] = owner, before["seconds"] + time.perf_counter() - started
-        row["obs"], row["ended"] = episode.obs, episode.ended
-
-    def _send(self, command: bytes) -> None:
-        self.before[: self.size].view(np.uint8)[:] = self.rows[: self.size].view(np.uint8)  # bytes copy quicker than fields
-        for pipe in self.pipes:
-            with suppress(OSError):  # `_finish` names a dead worker
-                pipe.send_bytes(command)
-
-    def _finish(self, command: bytes) -> np.ndarray:
-        self._execute(0, command)
-        for pipe, worker in zip(self.pipes, self.workers, strict=True):
-            try:
-                while not pipe.poll(0.2):
-                    self.poll()
-                error = pipe.recv_bytes()
-            except (EOFError, OSError):
-                worker.join(1)
-                raise Fault(f"simulation worker {worker.pid} died with exit code {worker.exitcode}") from None
-            if error:
-                raise Fault(f"simulation worker {worker.pid} failed:\n{error.decode()}")
-        return self.rows["obs"][: self.size].copy()
-
-    def start(self, task_ids: np.ndarray, goals: Sequence[np.ndarray], training_seed: int | None = None) -> np.ndarray:
-        """Starts one episode per row, and returns their observations (rows, 39)."""
-        self.rows["task"], self.rows["seconds"], self.size = -1, 0, len(task_ids)
-        for i, (task, goal) in enumerate(zip(task_ids, goals, strict=True)):
-            row, slot = self.rows[i], np.count_nonzero(task_ids[:i] == task)
-            row["task"], row["goal"][: len(goal)] = task, goal
-            row["slot"] = -1 - slot if training_seed is None else slot
-            row["home"] = -1 if isinstance(self.tasks[task], SharedTask) else (task + slot) % (self.num_workers + 1)
-            row["seed"] = zlib.crc32(goal.tobytes(), 0 if training_seed is None else training_seed + i)
-        return self.restart(np.ones(self.size, bool), b"reset" if training_seed is None else b"train")
-
-    def reset(self, task_ids: np.ndarray, goal_ids: np.ndarray) -> np.ndarray:
-        """Starts an evaluation's episodes, on the benchmark's goals."""
-        return self.start(task_ids, [self.goals[task][goal] for task, goal in zip(task_ids, goal_ids, strict=True)])
-
-    def restart(self, mask: np.ndarray, command: bytes = b"reset") -> np.ndarray:
-        """These rows begin again, on the same goals."""
-        rows = self.rows[: self.size]
-        rows["episode"] += mask
-        rows["waiting"], rows["owner"][mask], rows["steps"][mask] = mask, -1, 0
-        self._send(command)
-        return self._finish(command)
-
-    def step_async(self, actions: np.ndarray, repeat: int | np.ndarray = 1) -> None:
-        """Starts holding each row's action for `repeat` steps. A row with a repeat of 0, or that has ended, stands still."""
+    def step_async(self, actions: ndarray | Tensor) -> None:
+        """Starts holding each row's action for `repeat` steps. A row with no steps left stands still."""
+        actions = actions.cpu().numpy() if isinstance(actions, Tensor) else actions.astype(np.float32)
         if not np.isfinite(actions).all():
-            raise Fault("the policy's actions are non-finite, so training has diverged; lower the learning rates")
-        rows = self.rows[: self.size]
-        rows["action"], rows["repeat"], rows["reward"], rows["success"] = actions, np.where(rows["ended"], 0, repeat), 0, False
-        rows["waiting"] = rows["repeat"]
-        rows["steps"] += rows["repeat"]
-        self._send(b"step")
+            raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
+        self.repeats = np.minimum(self.steps_left, self.repeat)
+        self.send([("step", actions, self.repeats.tolist())] * (len(self.workers) + 1))
 
-    def step_wait(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Observations (rows, 39), summed rewards (rows,) and successes (rows,). No row is ever reset unasked."""
-        return self._finish(b"step"), self.rows["reward"][: self.size].copy(), self.rows["success"][: self.size].copy()
+    def step_wait(self) -> tuple[ndarray, ndarray]:
+        """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
+        self.busy_seconds += time.perf_counter() - self.sent_at
+        outcomes, mean_rewards = self.receive(), np.zeros(len(self.obs))
+        if rows := list(outcomes):
+            obs, rewards, solved, steps, terminated, truncated, seconds = map(np.array, zip(*outcomes.values(), strict=True))
+            mean_rewards[rows] = rewards / np.where(terminated, self.repeats[rows], steps)
+            self.obs[rows], self.succeeding[rows] = obs, solved
+            self.terminated[rows], self.truncated[rows] = terminated, truncated
+            self.solved[rows] |= solved
+            self.returns[rows] += rewards
+            self.steps[rows] += steps
+            self.steps_left[rows] = np.where(terminated | truncated, 0, self.steps_left[rows] - steps)
+            self.env_steps += int(steps.sum())
+            self.simulated_seconds += seconds.sum()
+        return self.obs.copy(), mean_rewards
+
+    def send(self, calls: Sequence[tuple]) -> None:
+        """Each call is a method of `Simulator` and its arguments: one for each worker, and then this process's own."""
+        self.poll()
+        for pipe, call in zip(self.workers, calls, strict=False):
+            with suppress(ConnectionError):  # `receive` names a dead worker
+                pipe.send(call)
+        self.own_call, self.sent_at = calls[-1], time.perf_counter()
+
+    def receive(self) -> dict:
+        started = time.perf_counter()
+        replies = getattr(self.simulator, self.own_call[0])(*self.own_call[1:])
+        for pipe, worker in self.workers.items():
+            while not pipe.poll(0.2):
+                self.poll()
+            try:
+                replies |= pipe.recv()
+            except (EOFError, ConnectionError):
+                raise ChildProcessError(f"simulation worker {worker.pid} died") from None
+        self.waited_seconds += time.perf_counter() - started
+        return replies
 
     def close(self) -> None:
-        for worker in self.workers:
+        for pipe, worker in self.workers.items():
+            pipe.close()
+            worker.join(10)  # while it closes its environments
             worker.kill()
-            worker.join()
-        if self.workers:
-            gc.unfreeze()
+        self.simulator.close()
 
 
-def evaluation_batches(num_tasks: int, num_goals: int, capacity: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Every (task, goal) pair once. A batch has few rows of each task, since each may need an environment of its own."""
-    pairs = np.arange(num_tasks * num_goals).reshape(num_tasks, num_goals).T.ravel()
-    for batch in np.array_split(pairs, math.ceil(len(pairs) / capacity)):
-        yield np.divmod(np.sort(batch), num_goals)
+# --- shared: multi-task benchmarks ---
+SUITES = {name.lower(): list(getattr(metaworld.env_dict, f"{name}_V3")) for name in ("MT10", "MT25", "MT50")}
+EVAL_ROWS, GOALS_FOR_RETURNS = 50, 5
 
 
-def scores_by_task(names: Iterable[str], solved: np.ndarray, returns: np.ndarray) -> dict[str, Any]:
-    """From outcomes of the shape (tasks, goals)."""
-    task_returns = returns[:, :GOALS_FOR_RETURNS].mean(1)
-    scores: dict[str, Any] = {"success": float(solved.mean()), "return": round(float(task_returns.mean()), 2)}
-    scores["by_task"] = dict(zip(names, solved.mean(1).tolist(), strict=True))
-    return scores | {"return_by_task": dict(zip(names, task_returns.round(2).tolist(), strict=True))}
+def choose_tasks(settings: Record) -> Record:
+    """Gives a choice of --benchmark and --tasks its single spelling. `make_env` decides which names are tasks."""
+    if not settings.keys() & {"benchmark", "tasks"}:
+        return settings
+    benchmarks, names = [*SUITES, "mt1", "mt-custom"], [settings.get("benchmark", "mt10"), *settings.get("tasks", ())]
+    benchmark, *tasks = (name.lower() if name.lower() in benchmarks + SUITES["mt50"] else name for name in names)
+    if benchmark in SUITES and tasks in ([], SUITES[benchmark]):
+        return settings | {"benchmark": benchmark, "tasks": ()}
+    tasks = tasks if benchmark in benchmarks else tasks or [benchmark]
+    if not tasks or len(set(tasks)) < len(tasks) or (benchmark not in benchmarks and tasks != [benchmark]):
+        raise Refusal("name a benchmark or one task in --benchmark, or list all the tasks in --tasks, each of them once")
+    return settings | {"benchmark": "mt1" if len(tasks) == 1 else "mt-custom", "tasks": tuple(tasks)}
 
 
-class TrainingEnvs:
-    """Training's view of the environments: it draws the goals, holds each action, and keeps count of steps and outcomes."""
-
-    def __init__(self, run: "Run") -> None:
-        self.run, self.args, self.vector, self.log = run, run.args, run.vector, run.log_book
-        self.env_steps = self.earlier_steps = run.env_steps
-
-    def reset(self, task_ids: np.ndarray, same_goals: bool = False) -> np.ndarray:
-        """Starts an episode of each of these tasks, and returns the observations (rows, 39)."""
-        args, rng, vector = self.args, self.run.rng, self.vector
-        with self.log.timing("simulation"):
-            if not same_goals and args.train_goals == "fresh":
-                stream = np.random.RandomState(rng.integers(2**32))
-                self.goals = [vector.tasks[task].draw_goals(stream, 1)[0] for task in task_ids]
-            elif not same_goals:
-                goal_ids = rng.integers(int(args.train_goals), size=len(task_ids))
-                self.goals = [vector.goals[task][goal] for task, goal in zip(task_ids, goal_ids, strict=True)]
-            self.task_ids, self.steps_left = task_ids, args.episode_length
-            self.solved, self.returns = np.zeros(len(task_ids), bool), np.zeros(len(task_ids))
-            return vector.start(task_ids, self.goals, seed_globals(args.seed, self.env_steps))
-
-    def step_async(self, actions: Tensor) -> None:
-        self.repeat = min(self.args.action_repeat, self.steps_left)
-        self.vector.step_async(actions.cpu().numpy(), self.repeat)
-        self.steps_left -= self.repeat
-        self.earlier_steps, self.env_steps = self.env_steps, self.env_steps + len(actions) * self.repeat
-
-    def step_wait(self) -> tuple[np.ndarray, np.ndarray]:
-        """The observations (rows, 39), and the mean reward while each action was held (rows,)."""
-        with self.log.timing("simulation"):
-            obs, rewards, successes = self.vector.step_wait()
-        if self.steps_left and self.vector.rows["ended"][: len(obs)].any():
-            raise Refusal("make_env's environment ended an episode early, but training plays whole ones; use --episode-length")
-        self.succeeding, self.solved, self.returns = successes, self.solved | successes, self.returns + rewards
-        self.run.poll()
-        self.log.progress(self.env_steps)
-        return obs, rewards / self.repeat
-
-    def metrics(self) -> dict[str, float]:
-        rows = self.vector.rows[: self.vector.size]
-        metrics = {"charts/success": self.solved.mean(), "charts/episodic_return": self.returns.mean()}
-        for task in np.unique(self.task_ids):
-            metrics[f"success/{self.run.task_names[task]}"] = self.solved[self.task_ids == task].mean()
-            metrics[f"return/{self.run.task_names[task]}"] = self.returns[self.task_ids == task].mean()
-        return metrics | {"charts/simulation_SPS": rows["steps"].sum() / rows["seconds"].sum()}
+def goals_by_split(args: Args) -> Record:
+    """Each task's 50 goals. A suite draws them all from one random stream; MT1 restarts it for each task."""
+    stream, goals = np.random.RandomState(args.goal_seed), {}
+    for task in task_names(args):
+        goals[task] = draw_goals(make_env, task, args, np.random.RandomState(args.goal_seed) if args.tasks else stream)
+    return {"train": goals, "test": {}}
 
 
-# --- end common block: vector environment ---
+class Agent:
+    """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
+
+    def __init__(self, policy: nn.Module, args: Args) -> None:
+        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
+        self.policy = policy.to(torch.float64).requires_grad_(False)
+        self.args, self.task_names, self.observation_size = args, task_names(args), observation_size(args)
+        self.steps = np.zeros(0, int)
+
+    def reset(self, env_mask: ndarray) -> None:
+        if len(env_mask) != len(self.steps):
+            self.actions, self.steps = np.zeros((len(env_mask), ACTION_DIM), np.float32), np.zeros(len(env_mask), int)
+        self.steps[np.asarray(env_mask, bool)] = 0
+
+    def eval_action(self, observations: ndarray, task: str | Sequence[str] | None = None) -> ndarray:
+        """Actions (batch, 4). Each row ends in its task's one-hot, unless `task` gives a name, or one for each row."""
+        obs = np.asarray(observations, np.float64).reshape(len(observations), -1)
+        if task is not None:
+            obs = np.hstack([obs, np.broadcast_to(task, len(obs))[:, None] == np.array(self.task_names)])
+        obs, one_hots = np.hsplit(obs, [self.observation_size])
+        if one_hots.shape[1] != len(self.task_names) or (np.eye(one_hots.shape[1])[one_hots.argmax(1)] != one_hots).any():
+            expected = f"rows of {self.observation_size} numbers, each with a one-hot or a name among {self.task_names}"
+            raise ValueError(f"expected {expected}, got shape {np.shape(observations)}; for one row, add an axis: obs[None]")
+        self.reset(np.zeros(len(obs), bool))  # a batch of another size begins new episodes
+        due = self.steps % self.args.action_repeat == 0
+        if due.any():
+            features = torch.from_numpy(extract_features(obs[due], self.args.features))
+            self.actions[due] = self.policy(features, torch.from_numpy(one_hots[due].argmax(1))).numpy()
+        self.steps += 1
+        return self.actions.copy()
+
+    def probe(self, history: Tensor, names: Sequence[str]) -> Tensor:
+        """What a new agent does on made-up observations (steps, rows, numbers). Other code would do something else."""
+        tasks = [names[int(place)] for place in np.linspace(0, len(names) - 1, history.shape[1])]
+        return torch.tensor(np.array([self.eval_action(obs, tasks) for obs in history.numpy()]))
 
 
-# --- begin common block: run ---
+def evaluate(agent: Any, envs: VectorEnv, goals: dict[str, ndarray], num_goals: int, horizon: int) -> Record:
+    """One episode on each of the first `num_goals` goals of every task. Success at any step counts."""
+    names, time_limit = list(goals), horizon
+    solved, returns = np.zeros((2, num_goals, len(names)))
+    for batch in np.array_split(np.arange(solved.size), math.ceil(solved.size / EVAL_ROWS)):
+        goal_ids, task_ids = np.divmod(batch[np.argsort(batch % len(names), stable=True)], len(names))
+        tasks = [names[task] for task in task_ids]
+        obs = envs.start([(task, goals[task][goal], int(goal)) for task, goal in zip(tasks, goal_ids, strict=True)], horizon)
+        agent.reset(np.ones(len(obs), bool))
+        while envs.steps_left.any():
+            envs.step_async(agent.eval_action(obs, tasks))
+            obs, _ = envs.step_wait()
+            envs.steps_left[envs.solved & (goal_ids >= GOALS_FOR_RETURNS)] = 0  # only returns need whole episodes
+        solved[goal_ids, task_ids], returns[goal_ids, task_ids] = envs.solved, envs.returns
+        time_limit = envs.steps[envs.truncated].min(initial=time_limit)  # an environment may have a shorter one of its own
+    task_returns = returns[:GOALS_FOR_RETURNS].mean(0)
+    scores: Record = {"success": float(solved.mean()), "return": round(float(task_returns.mean()), 2)}
+    scores["by_task"] = dict(zip(names, solved.mean(0).tolist(), strict=True))
+    scores["return_by_task"] = dict(zip(names, task_returns.round(2).tolist(), strict=True))
+    return scores | {"protocol": f"multi-task/{num_goals}-goals/{time_limit}-steps"}
+
+
+# --- shared: run folder ---
 RUN_FORMAT = 2
-RUN_FILES = "config.json", "evals.jsonl", "result.json", "policy.pt", "checkpoint.pt", "script.py"
-CONFIG, EVALS, RESULT, POLICY, CHECKPOINT, SCRIPT = RUN_FILES
+RUN_FILES = "script.py", "policy.pt", "evals.jsonl", "result.json", "config.json", "checkpoint.pt"
+SCRIPT, POLICY, EVALS, RESULT, CONFIG, CHECKPOINT = RUN_FILES
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited while it runs
-SOURCE_SHA256 = hashlib.sha256(SOURCE).hexdigest()
-
-
-class Stopped(Exception):
-    """A signal asked the run to save and exit."""
+new_agent = torch.random.fork_rng(devices=[])(make_agent)  # leaves the caller's random numbers alone
 
 
 def write_atomically(path: Path, content: bytes) -> None:
     partial = path.with_name(path.name + ".partial")
-    try:
+    path.parent.mkdir(exist_ok=True)
+    with ExitStack() as stack:
+        stack.callback(partial.unlink, missing_ok=True)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-    except OSError as error:
-        partial.unlink(missing_ok=True)
-        raise Fault(f"cannot write {path}: {error.strerror}") from None
-    with suppress(OSError), ExitStack() as stack:  # the rename must outlast a power cut too; Windows cannot open a folder
-        folder = os.open(path.parent, os.O_RDONLY)
-        stack.callback(os.close, folder)
-        os.fsync(folder)
+        with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
+            folder = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            os.fsync(folder)
 
 
-def cpu_copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: cpu_copy(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(cpu_copy, value))
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else value
+def write_json(path: Path, *objects: Record, indent: int | None = 2) -> None:
+    write_atomically(path, "".join(json.dumps(content, indent=indent) + "\n" for content in objects).encode())
 
 
-def save_tensors(path: Path, content: dict[str, Any]) -> None:
+def read_json(path: Path) -> Record:
+    try:
+        if path.stat().st_size > 10**7:
+            raise ValueError("it is over the limit of 10 MB")
+        return {**json.loads(path.read_bytes())}  # from bytes, json detects UTF-16 and byte-order marks
+    except (OSError, TypeError, ValueError, RecursionError) as error:
+        raise Refusal(f"cannot read {path} as a JSON object ({error}); correct the path or the file") from None
+
+
+def save_tensors(path: Path, content: Record) -> None:
     buffer = io.BytesIO()
     torch.save(content | {"format": RUN_FORMAT}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
-def load_tensors(path: Path) -> Any:
+def load_tensors(path: Path) -> Record:
     try:
-        with zipfile.ZipFile(path) as archive:  # torch.load skips the checksums
-            if archive.testzip():
-                raise ValueError("wrong checksum")
-        content = torch.load(path, map_location="cpu", weights_only=True)
-        version = content["format"]
+        if zipfile.ZipFile(path).testzip():  # torch.load skips the checksums
+            raise ValueError("wrong checksum")
+        return torch.load(path, map_location="cpu", weights_only=True)
     except Exception as error:
         raise Refusal(f"{path} is missing or damaged ({error!s:.200}); restore it, or train in a new --run-dir") from None
-    check_format(path, version)
-    return content
 
 
-def check_format(path: Path, version: int) -> None:
-    if version not in range(1, RUN_FORMAT + 1):
-        raise Refusal(f"{path} has format {version}, newer than this script's {RUN_FORMAT}; use the script that wrote it")
+def read_config(folder: Path) -> Record:
+    config = read_json(folder / CONFIG)
+    if not isinstance(config.get("run"), dict) or config["run"].get("format") != RUN_FORMAT:
+        raise Refusal(f"{folder / CONFIG} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
+    return config
 
 
-def probe_actions(agent: Any, obs: np.ndarray, num_tasks: int) -> Tensor:
-    """What a new agent does on a made-up history, `obs` (steps, rows, 39). Other code would do something else."""
-    one_hots, actions = np.eye(num_tasks)[np.linspace(0, num_tasks - 1, obs.shape[1]).astype(int)], []
-    for step, rows in enumerate(obs, 1):
-        if hasattr(agent, "adapt_action"):
-            actions.append(agent.adapt_action(rows)[0])
-            ends = np.full(len(rows), step == len(obs) // 2)
-            agent.step(SimpleNamespace(reward=10 * rows[:, 3], terminated=np.zeros_like(ends), truncated=ends))
-        else:
-            actions.append(agent.eval_action(np.hstack([rows, one_hots])))
-    return torch.tensor(np.array(actions))
+def own_settings(folder: Path) -> Record:
+    remedy = f"run benchmark/upgrade.py on an older run. One with other options trains on under its own {folder / SCRIPT}"
+    config = read_config(folder)
+    if "training_environment" not in config["run"] and Args.model_fields.keys() - config.keys():
+        raise Refusal(f"{folder} lacks some of today's settings; {remedy}")
+    return dict(Args()) | checked(config, remedy)
 
 
-def new_agent(weights: dict[str, Any], args: Args, num_tasks: int, **options: Any) -> Any:
-    with torch.random.fork_rng(devices=[]):  # leaves the caller's random numbers alone
-        return make_agent(weights, args, num_tasks, **options)
+def has_trained(folder: Path) -> bool:
+    return any((folder / name).exists() for name in (CHECKPOINT, POLICY, RESULT))
 
 
-class RunFolder:
-    """A run's files. It replaces only what a run wrote."""
-
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path).expanduser()
-
-    @classmethod
-    def new(cls, args: Args) -> Self:
-        name, stamp = re.sub(r"[^\w .,=+-]", "_", f"{args.benchmark}__{args.exp_name[:100]}__{args.seed}"), int(time.time())
-        Path("runs").mkdir(exist_ok=True)
-        while True:
-            with suppress(FileExistsError):  # another run began in the same second
-                Path(f"runs/{name}__{stamp}").mkdir()
-                return cls(f"runs/{name}__{stamp}")
-            stamp += 1
-
-    def has(self, *names: str) -> bool:
-        return any(os.path.exists(self.path / name) for name in names)
-
-    def config(self) -> dict[str, Any]:
-        config = read_json(self.path / CONFIG)
-        if not isinstance(config.get("run"), dict) or not {"format", "train_tasks"} <= config["run"].keys():
-            raise Refusal(f"{self.path / CONFIG} was not written by a run; choose another folder")
-        check_format(self.path / CONFIG, config["run"]["format"])
-        return config
-
-    def settings(self) -> dict[str, Any]:
-        """Those of a run that has saved something. One that never did binds nobody."""
-        if not (self.has(CONFIG) and self.has(CHECKPOINT, POLICY, RESULT)):
-            return {}
-        config = self.config()
-        if foreign := sorted(config.keys() - vars(Args()).keys() - {"run"}):
-            raise Refusal(f"{self.path} is another script's run, with the setting {foreign[0]!r:.80}; {self.own_code()}")
-        return asdict(Args()) | checked_settings(config)
-
-    def own_code(self) -> str:
-        return f"use the code that trained it: --script {self.path / SCRIPT if self.has(SCRIPT) else 'FILE'}"
-
-    def lock(self, stack: ExitStack) -> None:
-        if re.search("[\udc80-\udcff]", str(self.path)):  # TensorBoard could not write there
-            raise Refusal(f"this locale cannot spell {self.path}; set PYTHONUTF8=1, or choose another --run-dir")
-        self.path.mkdir(parents=True, exist_ok=True)
-        try:
-            stack.enter_context(filelock.FileLock(self.path / ".lock", blocking=False, fallback_to_soft=False))
-        except filelock.Timeout:
-            raise Refusal(f"another process is using {self.path}; stop it, or choose another --run-dir") from None
-        except OSError as error:
-            if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-                raise
-            print(f"The file system of {self.path} has no locks, so nothing stops a second run there.", file=sys.stderr)
-
-    def reopen(self, config: dict[str, Any]) -> set[str]:
-        """Checks that the folder may hold the run of `config`, and adds its history to that. Returns the changed settings."""
-        own, about = self.settings(), config["run"]
-        old = self.config()["run"] if self.has(CONFIG) else {}
-        if old and not own:
-            print(f"The run in {self.path} has no checkpoint, so it starts again from step 0.", file=sys.stderr)
-        elif not own and (theirs := [name for name in RUN_FILES if self.has(name)]):
-            raise Refusal(f"{self.path} is not a run, and its {theirs[0]} would be overwritten; choose another --run-dir")
-        changed = {name for name in own if own[name] != config[name]}
-        if refused := sorted(changed - FREE_SETTINGS):
-            changes = ", ".join(f"{flag(name)} was {own[name]}, now {config[name]}" for name in refused)
-            raise Refusal(f"{self.path} holds a run with other settings ({changes}); restore them, or use a new --run-dir")
-        if own:
-            (code,) = about["code"]
-            if old.get("goals_sha256") != about["goals_sha256"]:
-                raise Refusal(f"the goals differ from those of {self.path}; use its script and {old.get('versions')}")
-            about["id"], about["parent"] = old.get("id", about["id"]), old.get("parent")
-            about["script"] = old.get("script") if about["script"] == SCRIPT else about["script"]
-            about["code"] = old.get("code", [{"sha256": None, "environment": None, "from_step": 0}])
-            if about["code"][-1] | {"from_step": 0} != code:
-                print(f"This script or its environment differs from the one that trained {self.path}.", file=sys.stderr)
-                about["code"] = [*about["code"], code | {"from_step": None}]
-        return changed
-
-    def write_json(self, name: str, content: dict[str, Any]) -> None:
-        write_atomically(self.path / name, (json.dumps(content, indent=2) + "\n").encode())
-
-    def write_script(self) -> None:
-        earlier = (self.path / SCRIPT).read_bytes() if self.has(SCRIPT) else SOURCE
-        if earlier != SOURCE:
-            write_atomically(self.path / f"script-{hashlib.sha256(earlier).hexdigest()[:8]}.py", earlier)
-        write_atomically(self.path / SCRIPT, SOURCE)
-
-    def write_policy(self, weights: dict[str, Any], args: Args, num_tasks: int) -> None:
-        rng, scene = np.random.RandomState(0), [0, 0.6, 0.2, 0.5, *[0, 0.65, 0.1, 0, 0, 0, 1] * 2]  # hand, gripper, objects
-        frames = scene + rng.normal(0, 0.05, (4, 18)) + rng.normal(0, 0.004, (17, 4, 18)).cumsum(0)
-        obs = torch.tensor(np.concatenate([frames[1:], frames[:-1], frames[1:, ::-1, 4:7]], 2)).half()
-        actions = probe_actions(new_agent(weights, args, num_tasks), obs.double().numpy(), num_tasks)
-        save_tensors(self.path / POLICY, weights | {"probe": {"obs": obs, "actions": actions}})
-
-    def load_agent(self, **options: Any) -> Any:
-        about, saved = self.config()["run"], load_tensors(self.path / POLICY)
-        args, num_tasks = Args(**self.settings()), len(about["train_tasks"])
-        try:
-            agent = new_agent(saved, args, num_tasks)
-            if "probe" in saved:  # format 1 has none
-                actions = probe_actions(agent, saved["probe"]["obs"].double().numpy(), num_tasks)
-                if not torch.allclose(actions, saved["probe"]["actions"], atol=1e-5):
-                    raise ValueError("its actions differ")
-        except (KeyError, RuntimeError, ValueError) as error:
-            reason = " ".join(str(error).split())[:200]
-            raise Refusal(f"this script does not reproduce the policy of {self.path} ({reason}); {self.own_code()}") from None
-        if about.get("script_sha256", SOURCE_SHA256) != SOURCE_SHA256:
-            print(f"Another version of this script trained {self.path}; the policy's actions agree.", file=sys.stderr)
-        agent = new_agent(saved, args, num_tasks, **options)
-        agent.task_names = about["train_tasks"]
-        return agent
+def states_of(parts: Record) -> Record:
+    """Copies, on the CPU, of the state of modules, optimisers and dicts of tensors."""
+    states = {name: part if isinstance(part, dict) else part.state_dict() for name, part in parts.items()}
+    return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), states)
 
 
-def by_task(module: nn.Module, **axes: tuple[int, int]) -> None:
-    """Marks a module's tensors that have an entry for each task: their dimension, and the first task's index along it."""
-    vars(module)["task_axes"] = axes
+def probe(weights: Record, args: Args, names: Sequence[str]) -> Tensors:
+    history = torch.tensor(np.random.RandomState(0).uniform(0, 0.1, (8, 4, observation_size(args))))
+    return {"obs": history, "actions": new_agent(weights, args).probe(history, names)}
 
 
-def state_of(part: Any) -> dict[str, Any]:
-    return part if isinstance(part, dict) else part.state_dict()
+def load_agent(run_dir: str | Path, **options: Any) -> Agent:
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt. `options` go to `make_agent`."""
+    folder = Path(run_dir).expanduser()
+    config, weights = read_config(folder), load_tensors(folder / POLICY)
+    try:
+        args = Args(**{name: config[name] for name in config.keys() & Args.model_fields.keys() - {"preset"}})
+        agent, saved = new_agent(weights, args), weights.get("probe")
+        if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
+            raise ValueError("its actions differ")
+    except (KeyError, RuntimeError, ValueError, Refusal) as error:
+        remedy = f"use the code that trained it: --script {folder / SCRIPT}"
+        raise Refusal(f"this script does not reproduce the policy of {folder} ({error!r:.150}); {remedy}") from None
+    return new_agent(weights, args, **options)
 
 
-def task_axes(part: Any) -> dict[str, tuple[int, int]]:
-    if isinstance(part, dict):
-        return dict.fromkeys(part, (0, 0))
-    marked = [(path, vars(module).get("task_axes", {})) for path, module in part.named_modules(remove_duplicate=False)]
-    return {f"{path}.{name}".lstrip("."): axis for path, axes in marked for name, axis in axes.items()}
+def parent_settings(given: Record) -> Record:
+    """The preset of the run of --init-from, and the settings that shape its networks."""
+    parent = Path(given["init_from"]).expanduser()
+    theirs = dict(load_agent(parent).args) | {"preset": read_config(parent)["preset"]}
+    wanted = given if given.get("preset") in (None, theirs["preset"]) else dict(with_preset(given))
+    for name in NETWORK_SETTINGS:
+        if wanted.get(name, theirs[name]) != theirs[name]:
+            raise Refusal(f"{flag(name)} is {theirs[name]} in {parent}, and {wanted[name]} here; use the parent's value")
+    return {name: theirs[name] for name in ["preset", *NETWORK_SETTINGS]}
+
+
+def inherit(networks: Record, args: Args) -> Record:
+    """Starts `networks` from the parent's, and returns a record of it. A task that is new keeps its fresh weights."""
+    parent = Path(str(args.init_from)).expanduser()
+    config, saved = read_config(parent), load_tensors(parent / POLICY)
+    names, parent_names = task_names(args), config["run"]["train_tasks"]
+    places = torch.tensor([(parent_names + names).index(name) for name in names])  # among its entries, followed by ours
+    networks = {name: network for name, network in networks.items() if name in saved}
+    for network, state in states_of(networks).items():
+        for key, ours in state.items():
+            if axis := task_axis(network, key, args):
+                dim, first = axis
+                before, entries, after = saved[network][key].tensor_split([first, first + len(parent_names)], dim)
+                entries = torch.cat([entries, ours.narrow(dim, first, len(names))], dim)
+                saved[network][key] = torch.cat([before, entries.index_select(dim, places), after], dim)
+    load_states(networks, saved, f"the networks of {parent} do not fit; list the weights of single tasks in `task_axis`")
+    shared = [name for name in names if name in parent_names]
+    ours = probe(states_of(networks), args, shared) if shared else None
+    if ours and not torch.allclose(load_agent(parent).probe(ours["obs"], shared), ours["actions"], atol=1e-5):
+        raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
+    record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
+    facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
+    kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
+    return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
 
 
 @torch.no_grad()
-def copy_by_task(part: Any, saved: dict[str, Tensor], names: list[str], saved_names: list[str]) -> None:
-    """Loads `saved` into `part`, whose tasks may differ. A task that is new keeps the entries that it has."""
-    axes = task_axes(part)
-    for key, tensor in state_of(part).items():
-        source = saved[key]
-        if key in axes:
-            dim, first = axes[key]
-            before, theirs, after = source.tensor_split([first, first + len(saved_names)], dim)
-            ours = tensor.cpu().narrow(dim, first, len(names)).split(1, dim)
-            by_name = dict(zip(names, ours, strict=True)) | dict(zip(saved_names, theirs.split(1, dim), strict=True))
-            source = torch.cat([before, *(by_name[name] for name in names), after], dim)
-        if source.shape != tensor.shape:
-            raise ValueError(f"{key} has another shape")
-        tensor.copy_(source)
-
-
-def inherit(networks: dict[str, Any], args: Args, names: list[str]) -> dict[str, Any]:
-    """Starts `networks` from the run of --init-from, and returns what config.json records about that run."""
-    parent = RunFolder(str(args.init_from))
-    original, about, saved = parent.load_agent(), parent.config()["run"], load_tensors(parent.path / POLICY)
-    shared, taken = [name for name in names if name in about["train_tasks"]], [name for name in networks if name in saved]
+def load_states(parts: Record, states: Record, problem: str) -> None:
     try:
-        for name in taken:
-            copy_by_task(networks[name], saved[name], names, about["train_tasks"])
-        agent = new_agent(cpu_copy({name: state_of(part) for name, part in networks.items()}), args, len(names))
-        agent.task_names, obs = names, np.random.RandomState(0).uniform(0, 0.6, (len(shared), OBS_DIM))
-        if shared and hasattr(agent, "one_hots"):
-            actions = [each.eval_action(obs, shared) for each in (agent, original)]
-            if not np.allclose(actions[0], actions[1], atol=1e-5):
-                raise ValueError("its tasks would act differently")
+        for name, part in parts.items():
+            if isinstance(part, dict):
+                for key, tensor in part.items():
+                    tensor.copy_(states[name][key])
+            else:
+                part.load_state_dict(states[name])
     except (KeyError, RuntimeError, ValueError) as error:
-        remedy = "use that run's settings, and mark weights of single tasks with `by_task`"
-        raise Refusal(f"the networks of {parent.path} do not fit ({error!s:.200}); {remedy}") from None
-    result = read_json(parent.path / RESULT) if parent.has(RESULT) else {}
-    record = {"path": str(parent.path), "id": about.get("id"), "env_steps": result.get("env_steps"), "networks": taken}
-    record |= {"policy_sha256": hashlib.sha256((parent.path / POLICY).read_bytes()).hexdigest()}
-    return record | {"train_tasks": about["train_tasks"], "parent": about.get("parent")}
+        raise Refusal(f"{problem} ({error!r:.200})") from None
 
 
-class LogBook:
-    """TensorBoard, Weights & Biases, timers and the progress display."""
+# --- shared: off-policy learning ---
+def updates_due(run: "Run", steps_per_update: float) -> Iterator[None]:
+    """Yields once for each update that the step in flight earns."""
+    steps_after = run.envs.env_steps + run.envs.repeats.sum()
+    for _ in range(int(steps_after // steps_per_update - run.envs.env_steps // steps_per_update)):
+        run.poll()
+        yield
 
-    def __init__(self) -> None:
-        self.seconds = dict.fromkeys(("simulation", "learning", "evaluation", "checkpoints"), 0.0)
-        self.tracker: Any = None
-        self.latest, self.printed_at = "not yet evaluated", 0.0
 
-    def track(self, args: Args, config: dict[str, Any], path: Path, stack: ExitStack) -> None:
-        try:
-            import wandb
+class ReplayFiles:
+    """An `EpisodeStore` on disk: a row of chunks, each written once."""
 
-            names: dict[str, Any] = {"project": args.wandb_project_name, "entity": args.wandb_entity, "name": path.name}
-            names |= {"group": f"{args.benchmark}__{args.exp_name}", "id": config["run"]["id"]}
-            self.tracker = wandb.init(**names, resume="allow", config=config, dir=path)
-        except Exception as error:
-            raise Refusal(f"--track failed ({error}); install wandb and log in, or set WANDB_MODE=offline") from None
-        self.tracker.define_metric("*", step_metric="global_step")
-        stack.push(lambda kind, error, trace: self.tracker.finish(exit_code=exit_code(error)))
-
-    def open(self, args: Args, path: Path, env_steps: int, total: int, last_row: dict[str, float], stack: ExitStack) -> None:
-        # Rows from the checkpoint's step on are hidden, then logged again: none is repeated or lost.
-        self.writer = stack.enter_context(SummaryWriter(path, purge_step=env_steps))
-        for tag, value in last_row.items():
-            self.writer.add_scalar(tag, value, env_steps)
-        if not env_steps:
-            self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value!a}" for name, value in vars(args).items()), 0)
-        self.began = time.monotonic(), env_steps
-        self.bar = tqdm(total=total, initial=env_steps, unit=" steps", unit_scale=True, smoothing=0, disable=None)
-        stack.enter_context(self.bar)
+    def __init__(self, store: EpisodeStore) -> None:
+        self.store = store
+        self.chunks: list = []  # the ranges of episodes that are on disk
 
     @contextmanager
-    def timing(self, part: str) -> Iterator[None]:
-        """Time inside another timer counts there alone."""
-        started = time.monotonic() - sum(self.seconds.values())
+    def saving(self, folder: Path, state: Record) -> Iterator[None]:
+        """Writes the new episodes, and lists the chunks in `state`. Once the caller has saved that, it deletes stale ones."""
+        store, oldest = self.store, self.store.count - self.store.capacity
+        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
+        kept = state["replay_chunks"] = [(start, end) for start, end in self.chunks if end > oldest]
+        if first < store.count:
+            episodes = {name: array[store.slots(first, store.count)].cpu() for name, array in store.arrays.items()}
+            save_tensors(folder / f"{first}-{store.count}.pt", {"episodes": episodes})
+            kept.append((first, store.count))
         yield
-        self.seconds[part] += time.monotonic() - sum(self.seconds.values()) - started
+        for start, end in set(self.chunks) - set(kept):
+            (folder / f"{start}-{end}.pt").unlink(missing_ok=True)
+        self.chunks = kept
 
-    def write(self, row: dict[str, float], env_steps: int) -> None:
-        for tag, value in row.items():
-            self.writer.add_scalar(tag, value, env_steps)
-        if self.tracker:
-            self.tracker.log(row | {"global_step": env_steps})
-
-    def progress(self, env_steps: int) -> None:
-        self.bar.set_postfix_str(self.latest, refresh=False)
-        self.bar.update(env_steps - self.bar.n)
-        if self.bar.disable and (now := time.monotonic()) - self.printed_at > 10:
-            speed = (env_steps - self.began[1]) / (now - self.began[0])
-            left = tqdm.format_interval(max(self.bar.total - env_steps, 0) / speed)  # the last round passes the budget
-            pace = f"{speed:,.0f} steps/s | {left} left" if self.printed_at else "started"
-            print(f"step {env_steps:,} of {self.bar.total:,} | {pace} | {self.latest}", flush=True)
-            self.printed_at = now
-
-    def summarise(self, result: dict[str, Any], path: Path) -> None:
-        print(f"\n{'task':<30}{'success':>8}{'return':>8}")
-        for task, success in (result["by_task"] | {"mean": result["success"]}).items():
-            print(f"{task:<30}{success:>8.1%}{result['return_by_task'].get(task, result['return']):>8.0f}")
-        split = ", ".join(f"{part} {seconds:.0f} s" for part, seconds in result["seconds"].items())
-        print(f"\n{result['env_steps']:,} steps in {tqdm.format_interval(result['wall_seconds'])} ({split})")
-        print(f"Protocol: {result['protocol']}\nRun folder: {path}")
+    def load(self, folder: Path, state: Record) -> None:
+        self.chunks = state["replay_chunks"]
+        for start, end in self.chunks:
+            self.store.count = start
+            self.store.add(load_tensors(folder / f"{start}-{end}.pt")["episodes"])
 
 
-def describe_machine(device: torch.device) -> dict[str, Any]:
-    cpu = platform.processor() or platform.machine()
-    with suppress(OSError, IndexError):
-        cpu = re.findall(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[0]
-    gpu = torch.cuda.get_device_name(device) if device.type == "cuda" else None
+# --- shared: run ---
+def describe_run(run: "Run") -> Record:
+    """What config.json says about a new run, beside its settings."""
+    args, problem = run.args, check_problem(run.args, run.goals["test"] | run.goals["train"])
+    named_apart = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
+    usual = dict(with_preset(args.model_dump(include=named_apart)))
     versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "metaworld", "mujoco")}
-    return {"versions": versions, "hardware": {"cpu": cpu, "cores": usable_cores(), "gpu": gpu}}
+    code = problem | {"sha256": sha256(SOURCE).hexdigest(), "versions": versions, "from_step": 0}
+    modules = {name: part for name, part in run.networks.items() if isinstance(part, nn.Module)}
+    gpu = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else None
+    return problem | {
+        "format": RUN_FORMAT,
+        "id": os.urandom(16).hex(),
+        "script": Path(__file__).name,
+        "script_sha256": code["sha256"],
+        "code": [code],
+        "train_tasks": run.task_names,
+        "test_tasks": list(run.goals["test"]),
+        "goals_sha256": sha256(b"".join(goals for split in run.goals.values() for goals in split.values())).hexdigest(),
+        "departures": {name: value for name, value in args if name not in FREE_SETTINGS and value != usual[name]},
+        "method": args.model_dump(include=set(METHOD_SETTINGS)),
+        "parent": inherit(run.networks, args) if args.init_from and not has_trained(run.folder) else None,
+        "parameters": {name: sum(map(torch.numel, module.parameters())) for name, module in modules.items()},
+        "versions": versions,
+        "hardware": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "cores": joblib.cpu_count(), "gpu": gpu},
+    }
 
 
 class Run(ExitStack):
-    """The schedule of a run: it resumes, evaluates, saves and stops between the rounds that `train` plays."""
+    """Resumes, evaluates, logs, saves and stops between the rounds that `train` plays."""
 
-    def __init__(self, args: Args, score: Callable[..., dict[str, Any]]) -> None:
+    def __init__(self, args: Args, episodes_per_round: int = 1) -> None:
         super().__init__()
-        self.args, self.score, self.splits = args, score, task_splits(vars(args))
-        self.task_names, self.num_tasks = self.splits["train"], len(self.splits["train"])
-        self.device, self.num_envs = choose_device(args.device), self.num_tasks * args.envs_per_task
-        self.round_steps = self.num_envs * args.episode_length * getattr(args, "k", 1)
-        self.num_workers, self.log_book = share_cores(args, self.num_envs), LogBook()
+        self.args, self.device = args, choose_device(args.device)
         self.started = self.saved_at = time.monotonic()
+        self.goals, self.task_names = goals_by_split(args), task_names(args)
+        self.num_tasks, self.num_envs = len(self.task_names), len(self.task_names) * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * episodes_per_round
+        name = re.sub(r"[^\w .,=+-]", "_", f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}")
+        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
+        self.seconds = dict.fromkeys(["simulation", "learning", "evaluation", "checkpoints"], 0.0)
         self.env_steps = self.stop_signal = 0
-        self.evals: list[dict[str, Any]] = []
-        self.row: dict[str, float] = {}
-        self.marked: dict[str, Any] = {}
+        self.evals: list[Record] = []
+        self.row: Record = {}
         self.rng = np.random.default_rng(args.seed)
         torch.manual_seed(args.seed)
+        torch.set_num_threads(args.torch_threads)
 
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
+        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
+        for name, part in parts.items():
+            if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
+                raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
 
-    def rounds(self, **networks: nn.Module | dict[str, Tensor]) -> Iterator[TrainingEnvs]:
-        """Yields the environments once for each round.
-
-        `networks` go into policy.pt, and from there to `make_agent` and --init-from. A dict holds (tasks,) tensors.
-        """
-        self.networks, args, log = networks, self.args, self.log_book
+    def rounds(self, **networks: nn.Module | Tensors) -> Iterator[VectorEnv]:
+        """Yields the environments once for each round. `networks` go to policy.pt, `make_agent` and --init-from."""
+        args, self.networks = self.args, networks
         if self._open():
-            envs = TrainingEnvs(self)
             while self.env_steps < args.total_timesteps:
                 last_evaluation = self.evals[-1]["env_steps"] if self.evals else 0
                 if args.eval_every and self.env_steps // args.eval_every > last_evaluation // args.eval_every:
                     self._evaluate(args.eval_goals)
-                self.row, self.envs = {}, envs
-                seed_globals(args.seed, self.env_steps, 0)
-                with log.timing("learning"):
-                    yield envs
-                self._end_round()
-            log.bar.write(f"Final evaluation, on {args.final_eval_goals} goals per task")
+                self.row, self.envs.env_steps, self.envs.waited_seconds = {}, self.env_steps, 0.0
+                np.random.seed([args.seed, self.env_steps % 2**32])  # for a learner that draws from it
+                started = time.monotonic()
+                yield self.envs
+                self._end_round(time.monotonic() - started)
+            self._save()
             self._evaluate(args.final_eval_goals)
-            log.writer.flush()
-            self.result = self.evals[-1] | {"seconds": {part: round(value, 1) for part, value in log.seconds.items()}}
-            self.folder.write_json(RESULT, self.result)
-            log.bar.close()
-        log.summarise(self.result, self.folder.path)
+            self.bar.close()
+            write_json(self.folder / RESULT, self.evals[-1] | {"seconds": self.seconds})
+        self.result = read_json(self.folder / RESULT)
+        for task, success in [*self.result["by_task"].items(), ("mean", self.result["success"])]:
+            print(f"{task:<30}{success:>8.1%}")
+        print(f"{self.folder} is finished after {self.result['env_steps']:,} steps. Protocol: {self.result['protocol']}")
 
-    def updates_due(self, steps_per_update: float) -> Iterator[None]:
-        """Yields once for each update that the latest step has earned."""
-        for _ in range(int(self.envs.env_steps // steps_per_update - self.envs.earlier_steps // steps_per_update)):
-            yield self.poll()
+    def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
+        """Starts a training episode of each of these tasks, and returns the observations."""
+        args, self.tasks = self.args, [self.task_names[task] for task in task_ids]
+        if not same_goals and args.train_goals == "fresh":
+            stream = np.random.RandomState(self.rng.integers(2**32))
+            self.row_goals = [draw_goals(training_env, task, args, stream, 1)[0] for task in self.tasks]
+        elif not same_goals:
+            goal_ids = self.rng.integers(int(args.train_goals), size=len(task_ids))
+            self.row_goals = [self.goals["train"][task][goal] for task, goal in zip(self.tasks, goal_ids, strict=True)]
+        seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(task_ids)).tolist()
+        starts = list(zip(self.tasks, self.row_goals, seeds, strict=True))
+        return self.envs.start(starts, args.episode_length, args.action_repeat, training=True, busy=self.busy)
 
-    def learning_rounds(self) -> int:
-        """Rounds so far, less those after the first that only fill the replay."""
-        waiting = math.ceil(getattr(self.args, "learning_starts", 0) / self.round_steps)
-        return max(self.env_steps // self.round_steps - max(waiting - 1, 0), 0)
-
-    def thawed(self, frozen_rounds: int) -> float:
-        """The share of its learning rate that the policy gets. An inherited one waits for its critics, then speeds up."""
-        if not self.args.init_from or not frozen_rounds:
-            return 1.0
-        return min(max((self.learning_rounds() + 1) / frozen_rounds - 1, 0.0), 1.0)
-
-    def anchors(self, half_life: int) -> Tensor:
-        """How firmly to hold each task (tasks,) to the parent's policy: 1 at first for the parent's tasks, 0 for new ones."""
-        strength = 0.5 ** (self.learning_rounds() / half_life) if half_life else 0.0
-        return torch.tensor([strength * (name in self.parent_tasks) for name in self.task_names], device=self.device)
-
-    def log(self, row: dict[str, float]) -> None:
+    def log(self, row: Record) -> None:
         self.row |= row
 
-    def poll(self) -> Any:
-        """Raises `Stopped` if a signal has come. Long work should call it often."""
+    def write_metrics(self, row: Record) -> None:
+        for tag, value in row.items():
+            self.writer.add_scalar(tag, value, self.env_steps)
+        if self.args.track:
+            self.tracker.log(row | {"global_step": self.env_steps})
+
+    def poll(self) -> None:
+        """If a signal has come, saves the state from the start of this round, and exits. Long work should call it often."""
         if self.stop_signal:
-            raise Stopped(self.stop_signal)
+            self._save()
+            self.bar.close()
+            print("To resume:\n ", shlex.join(sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.folder)])))
+            sys.exit(128 + self.stop_signal)
 
-    def modules(self) -> dict[str, nn.Module]:
-        return {name: part for name, part in self.networks.items() if isinstance(part, nn.Module)}
-
-    def _make_envs(self) -> dict[str, Any]:
-        """Returns what config.json says about the run."""
-        args, show_goal = self.args, getattr(self.args, "show_goal", not self.splits["test"])
-        tasks, goals = list[Task](), list[np.ndarray]()
-        for split, names in self.splits.items():
-            goal_seed, one_stream = goal_stream(args.benchmark, split, args.goal_seed)
-            split_tasks, split_goals = make_tasks(names, goal_seed, show_goal, one_stream, args)
-            tasks, goals = tasks + split_tasks, goals + split_goals
-        self.vector = self.enter_context(closing(VectorEnv(tasks, goals, max(self.num_envs, EVAL_ROWS), self.num_workers)))
-        self.vector.poll = self.poll
-        environment = next((task.description for task in tasks if task.description), None)
-        about = {"format": RUN_FORMAT, "id": uuid.uuid4().hex, "script": Path(__file__).name, "train_tasks": self.task_names}
-        about |= {"test_tasks": self.splits["test"], "departures": departures(args, args.preset), "environment": environment}
-        about |= {"goals_sha256": hashlib.sha256(b"".join(task_goals.tobytes() for task_goals in goals)).hexdigest()}
-        about |= {"code": [{"sha256": SOURCE_SHA256, "environment": environment, "from_step": 0}]}
-        about |= {"method": method_of(vars(args)), "parent": None}
-        about["parameters"] = {name: sum(map(torch.numel, net.parameters())) for name, net in self.modules().items()}
-        return about | {"script_sha256": SOURCE_SHA256} | describe_machine(self.device)
+    def score(self, agent: Agent, num_goals: int) -> Record:
+        return evaluate(agent, self.envs, self.goals["train"], num_goals, self.args.eval_episode_length)
 
     def _open(self) -> bool:
         """Makes every check, and only then writes. Returns whether there is work to do."""
-        args, log, about = self.args, self.log_book, self._make_envs()
-        for name in () if args.init_from else about["departures"].keys() & {"frozen_rounds", "anchor_rounds"}:
-            raise Refusal(f"{flag(name)} applies only to a warm start; add --init-from RUN, or leave it out")
-        if args.init_from and not (args.run_dir and RunFolder(args.run_dir).settings()):
-            about["parent"] = inherit(self.networks, args, self.task_names)
-        try:
-            self.folder = folder = RunFolder(args.run_dir) if args.run_dir else RunFolder.new(args)
-            folder.lock(self)
-        except OSError as error:
-            raise Refusal(f"cannot write to {args.run_dir or 'runs'} ({error.strerror}); choose another --run-dir") from None
-        config = vars(args) | {"config": None, "run_dir": None, "run": about}  # so that the file can start another run
-        changed = folder.reopen(config)
-        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
-        if folder.has(RESULT) and not changed & RESULT_SETTINGS:
-            print("This run is finished; a larger --total-timesteps extends it.")
-            self.result = read_json(folder.path / RESULT)
-            self._repair_policy(about)
+        args, folder, about = self.args, self.folder, describe_run(self)
+        config = args.model_dump(mode="json") | {"config": None, "run_dir": None, "run": about}
+        spare_cores = min(max(joblib.cpu_count() - args.torch_threads, 0), self.num_envs, 15)
+        workers = spare_cores if args.num_workers is None else args.num_workers
+        self.envs = self.enter_context(closing(VectorEnv(Simulator(make_env, training_env, args), workers, self.poll)))
+        self._lock()
+        if has_trained(folder) and not self._resume(about):
             return False
-        if folder.has(CHECKPOINT, POLICY, RESULT):
-            self._restore()
-        if args.total_timesteps <= self.env_steps - self.round_steps:
-            raise Refusal(f"{folder.path} has trained for {self.env_steps:,} steps; --total-timesteps cannot be lower")
+        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
         if args.track:
-            log.track(args, config, folder.path, self)
+            import wandb
+
+            ids: Record = dict(project=args.wandb_project_name, entity=args.wandb_entity, name=f"{args.exp_name}__{args.seed}")
+            ids["group"] = os.environ.get("WANDB_RUN_GROUP", f"{args.benchmark}__{args.exp_name}")
+            self.tracker = self.enter_context(wandb.init(**ids, id=about["id"], resume="allow", config=config, dir=folder))
+            self.tracker.define_metric("*", step_metric="global_step")
         for number in STOP_SIGNALS:
             previous = signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
             self.callback(signal.signal, number, previous)
-        if about["code"][-1]["from_step"] is None:
-            about["code"][-1]["from_step"] = self.env_steps
-        (folder.path / RESULT).unlink(missing_ok=True)
-        folder.write_json(CONFIG, config)
-        folder.write_script()
-        self._write_evals()
-        changes = "".join(f", {flag(name)} {value}" for name, value in (about["method"] | about["departures"]).items())
-        print(f"{args.exp_name} on {args.benchmark} ({', '.join(self.task_names)}): {args.preset} preset{changes}")
-        print(
-            f"{self.num_envs} of {about['environment'] or 'the lean environment'}, {self.num_workers} workers, {self.device}"
-        )
-        if about["parent"]:
-            print(f"A warm start from {about['parent']['path']}")
-        print(f"Resuming at step {self.env_steps:,} in" if self.env_steps else "Writing to", folder.path, flush=True)
-        log.open(args, folder.path, self.env_steps, args.total_timesteps, self.row, self)
+        self._write_first_files(config)
+        print(f"Training in {folder} from step {self.env_steps:,}, on {self.device} with {workers} workers", flush=True)
+        interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
+        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, mininterval=interval))
+        self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.env_steps))  # hides rows past the checkpoint
+        self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), self.env_steps)
+        self.write_metrics(self.row)
         self._mark()
-        if self.env_steps:
-            folder.write_policy(self.weights, args, self.num_tasks)
         return True
 
-    def _repair_policy(self, about: dict[str, Any]) -> None:
+    def _lock(self) -> None:
+        theirs = [name for name in RUN_FILES if (self.folder / name).exists()]
+        if theirs and CONFIG not in theirs:
+            raise Refusal(f"{self.folder} is not a run, and its {theirs[0]} would be overwritten; choose another --run-dir")
         try:
-            load_tensors(self.folder.path / POLICY)
-        except Refusal as error:
-            if about["code"][-1]["from_step"] is None and about["code"][-2]["sha256"]:
-                raise Refusal(f"{error}; {self.folder.path / SCRIPT} can rebuild it from the checkpoint") from None
-            self.replay = None
-            self._restore()
-            self._mark()
-            self.folder.write_policy(self.weights, self.args, self.num_tasks)
-            print(f"Rebuilt {POLICY} from the checkpoint.")
+            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False))
+        except OSError as error:
+            if isinstance(error, filelock.Timeout) or not os.access(self.folder, os.W_OK):
+                raise Refusal(f"{self.folder} is in use or unwritable ({error}); choose another --run-dir") from None
+            print(f"The file system of {self.folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
 
-    def _restore(self) -> None:
-        saved = load_tensors(self.folder.path / CHECKPOINT)
-        self.env_steps, self.evals, self.row, state = saved["env_steps"], saved["evals"], saved["last_row"], saved["state"]
-        self.log_book.seconds, self.started = saved["seconds"], self.started - saved["wall_seconds"]
-        try:
-            for name, part in self.parts.items():
-                if isinstance(part, dict):
-                    for key, values in part.items():
-                        values.copy_(state[name][key])
-                else:
-                    part.load_state_dict(state[name])
-            if self.replay:
-                self.replay.load(self.folder.path, state["replay_chunks"])
-        except (KeyError, RuntimeError, ValueError) as error:
-            raise Refusal(
-                f"the checkpoint does not fit this script ({error!s:.200}); resume with the run's {SCRIPT}"
-            ) from None
+    def _resume(self, about: Record) -> bool:
+        """Restores the folder's run, and adds its history to `about`. Returns whether there is work to do."""
+        own, old = own_settings(self.folder), read_config(self.folder)["run"]
+        changed = {name: f"{flag(name)} was {own[name]}, now {value}" for name, value in self.args if value != own[name]}
+        refused = [change for name, change in changed.items() if name not in FREE_SETTINGS]
+        if refused or old["goals_sha256"] != about["goals_sha256"]:
+            raise Refusal(f"{self.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
+        with suppress(Refusal):  # without a whole policy, it finishes again from the checkpoint
+            if read_json(self.folder / RESULT) and load_tensors(self.folder / POLICY) and not changed.keys() & RESULT_SETTINGS:
+                return False
+        saved = load_tensors(self.folder / CHECKPOINT)
+        self.env_steps, self.evals, self.row = saved["env_steps"], saved["evals"], saved["last_row"]
+        self.seconds, state = saved["seconds"], saved["state"]
+        self.started -= saved["wall_seconds"]
+        if self.args.total_timesteps <= self.env_steps - self.round_steps:
+            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; earlier results are in its finished-*")
+        load_states(self.parts, state, f"the checkpoint does not fit this script; use benchmark/upgrade.py, or its {SCRIPT}")
+        if self.replay:
+            self.replay.load(self.folder / "replay", state)
         self.rng.bit_generator.state = state["random"]["numpy"]
         torch.set_rng_state(state["random"]["torch"])
         if self.device.type == "cuda" and state["random"]["cuda"] is not None:
             torch.cuda.set_rng_state(state["random"]["cuda"], self.device)
+        code = about["code"][0]
+        about |= {key: old.get(key) for key in ("id", "script", "code", "parent", "versions")}
+        if old["code"][-1] | {"from_step": 0} != code:
+            print(f"This script, its environment or a library differs from what trained {self.folder}.", file=sys.stderr)
+            about["code"].append(code | {"from_step": self.env_steps})
+        return True
 
-    def _mark(self) -> None:
-        """Remembers the state between two rounds, so that a signal can save it without waiting for the next."""
-        state = {name: state_of(part) for name, part in self.parts.items()}
-        cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        progress = {"env_steps": self.env_steps, "last_row": self.row, "seconds": self.log_book.seconds, "state": state}
-        self.marked = cpu_copy(progress) | {"evals": list(self.evals)}
-        self.weights = cpu_copy({name: state_of(part) for name, part in self.networks.items()})
+    def _write_first_files(self, config: Record) -> None:
+        """A finished result is set aside with its policy, and so is a script that differs from this one."""
+        files = {name: (self.folder / name).read_bytes() for name in RUN_FILES[:-1] if (self.folder / name).exists()}
+        if RESULT in files:
+            kept = self.folder / f"finished-{self.env_steps}-{sha256(files[RESULT]).hexdigest():.8}"
+            for name, content in files.items():
+                write_atomically(kept / name, content)
+            (self.folder / RESULT).unlink()
+        if files.get(SCRIPT, SOURCE) != SOURCE:
+            write_atomically(self.folder / f"script-{sha256(files[SCRIPT]).hexdigest():.8}.py", files[SCRIPT])
+        write_json(self.folder / CONFIG, config)
+        write_atomically(self.folder / SCRIPT, SOURCE)
+        write_json(self.folder / EVALS, *self.evals, indent=None)
 
-    def _save(self) -> None:
-        self.log_book.writer.flush()
-        with self.replay.saving(self.folder.path) if self.replay else ExitStack() as chunks:
-            self.marked["state"] |= {"replay_chunks": chunks} if self.replay else {}
-            save_tensors(self.folder.path / CHECKPOINT, self.marked | {"wall_seconds": time.monotonic() - self.started})
-        self.folder.write_policy(self.weights, self.args, self.num_tasks)
-        self.saved_at = time.monotonic()
-
-    def _end_round(self) -> None:
-        log, row = self.log_book, {tag: float(value) for tag, value in (self.envs.metrics() | self.row).items()}
-        broken = [tag for tag, value in row.items() if not math.isfinite(value)]
-        broken += [name for name, net in self.modules().items() if not all(w.isfinite().all() for w in net.parameters())]
-        if broken:
-            raise Fault(f"non-finite {', '.join(broken)} at step {self.envs.env_steps:,}; lower the learning rates")
-        self.env_steps = self.envs.env_steps
-        speed = self.env_steps / (log.seconds["simulation"] + log.seconds["learning"])
-        self.row = row | {"charts/SPS": speed} | {f"time/{part}": seconds for part, seconds in log.seconds.items()}
-        log.write(self.row, self.env_steps)
-        with log.timing("checkpoints"):
-            self._mark()
-            if time.monotonic() - self.saved_at >= self.args.checkpoint_seconds or self.env_steps >= self.args.total_timesteps:
-                self._save()
+    def _end_round(self, seconds: float) -> None:
+        envs, tasks = self.envs, np.array(self.tasks)
+        self.env_steps, self.busy = envs.env_steps, (self.busy + envs.busy_seconds / envs.simulated_seconds) / 2
+        self.seconds["simulation"] += envs.waited_seconds
+        self.seconds["learning"] += seconds - envs.waited_seconds
+        row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
+        row |= {f"success/{task}": envs.solved[tasks == task].mean() for task in tasks}
+        row |= {f"return/{task}": envs.returns[tasks == task].mean() for task in tasks}
+        row |= {f"time/{part}": total for part, total in self.seconds.items()}
+        row["charts/SPS"] = self.env_steps / (self.seconds["simulation"] + self.seconds["learning"])
+        row["charts/simulation_SPS"] = envs.steps.sum() / envs.simulated_seconds
+        self.row = {tag: float(value) for tag, value in (row | self.row).items()}
+        started = time.monotonic()
+        self._mark()
+        weights = [weight for state in self.weights.values() for weight in state.values()]
+        if not all(map(math.isfinite, self.row.values())) or not all(weight.isfinite().all() for weight in weights):
+            raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
+        self.write_metrics(self.row)
+        self.bar.update(min(self.env_steps, self.bar.total) - self.bar.n)
+        if started - self.saved_at >= self.args.checkpoint_seconds:
+            self._save()
+        self.seconds["checkpoints"] += time.monotonic() - started
 
     def _evaluate(self, num_goals: int) -> None:
-        with self.log_book.timing("evaluation"):
-            scores = self.score(self, new_agent(self.weights, self.args, self.num_tasks), num_goals)
+        started = time.monotonic()
+        scores = self.score(new_agent(self.weights, self.args), num_goals)
+        self.seconds["evaluation"] += time.monotonic() - started
         self.evals.append({"env_steps": self.env_steps, "wall_seconds": round(time.monotonic() - self.started, 1)} | scores)
-        self._write_evals()
-        row = {"eval/success": scores["success"], "eval/episodic_return": scores["return"]}
-        row |= {f"eval_success/{task}": value for task, value in scores["by_task"].items()}
-        row |= {f"eval_return/{task}": value for task, value in scores["return_by_task"].items()}
-        self.log_book.write(row, self.env_steps)
-        self.log_book.latest = f"success {scores['success']:.1%}"
+        write_json(self.folder / EVALS, *self.evals, indent=None)
+        self.write_metrics({"eval/success": scores["success"], "eval/episodic_return": scores["return"]})
+        self.write_metrics({f"eval_success/{task}": value for task, value in scores["by_task"].items()})
+        self.write_metrics({f"eval_return/{task}": value for task, value in scores["return_by_task"].items()})
+        self.bar.set_postfix_str(f"success {scores['success']:.1%}")
 
-    def _write_evals(self) -> None:
-        write_atomically(self.folder.path / EVALS, "".join(json.dumps(line) + "\n" for line in self.evals).encode())
+    def _mark(self) -> None:
+        """Copies the state between two rounds, so that a signal can save it without waiting for the next."""
+        state, self.weights = states_of(self.parts), states_of(self.networks)
+        cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
+        state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
+        self.marked = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
 
-    def __exit__(self, kind: Any, error: Any, trace: Any) -> None:
-        try:
-            if isinstance(error, Stopped):
-                self._save()
-        finally:
-            with suppress(*[OSError] if error else []):  # on a full disk the logs fail to close too
-                super().__exit__(kind, error, trace)
-        if isinstance(error, Stopped | Fault | OSError) and self.marked:
-            command = sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.folder.path)])
-            print(f"To resume from the last checkpoint:\n  {shlex.join(command)}", flush=True)
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "DefaultCPUAllocator" in str(error):
-            raise Refusal("memory ran out; lower --batch-size, --buffer-size or the networks' sizes") from None
-
-
-def exit_code(error: BaseException | None) -> int:
-    if isinstance(error, Stopped | KeyboardInterrupt):
-        return 128 + (error.args[0] if error.args else signal.SIGINT)
-    return 0 if error is None else 2 if isinstance(error, Refusal) else 1
+    def _save(self) -> None:
+        self.writer.flush()
+        times = {"seconds": self.seconds, "wall_seconds": time.monotonic() - self.started}
+        with self.replay.saving(self.folder / "replay", self.marked["state"]) if self.replay else ExitStack():
+            save_tensors(self.folder / CHECKPOINT, self.marked | times)
+        save_tensors(self.folder / POLICY, self.weights | {"probe": probe(self.weights, self.args, self.task_names)})
+        self.saved_at = time.monotonic()
 
 
 def main() -> None:
     # TensorBoard's thread hands its write errors to ours, so one report is enough.
     threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         train(parse_args())
-    except (Refusal, Fault, OSError, Stopped, KeyboardInterrupt) as error:
-        if exit_code(error) < 128:
-            print(f"error: {error}", file=sys.stderr)
-        sys.exit(exit_code(error))
+    except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:
+        if isinstance(error, RuntimeError) and not re.search("allocate memory|CUDA|CxxCompiler", str(error)):
+            raise
+        remedy = "; try smaller sizes, --device cpu, or --no-compile" if isinstance(error, MemoryError | RuntimeError) else ""
+        print(f"error: {error}{remedy}", file=sys.stderr)
+        sys.exit(1 if isinstance(error, FloatingPointError | OSError) else 2)
 
-
-# --- end common block: run ---
-
-
-# --- begin common block: replay files ---
-class ReplayFiles:
-    """An `EpisodeStore` on disk: a row of chunks, each written once."""
-
-    def __init__(self, store: EpisodeStore) -> None:
-        self.store, self.chunks = store, list[tuple[int, int]]()  # the ranges of episodes that are on disk
-
-    @contextmanager
-    def saving(self, run_path: Path) -> Iterator[list[tuple[int, int]]]:
-        """Writes the new episodes. Only once the caller has written its checkpoint does it delete its stale chunks."""
-        store, folder, oldest = self.store, run_path / "replay", self.store.count - self.store.capacity
-        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
-        chunks = [(start, end) for start, end in self.chunks if end > oldest]
-        folder.mkdir(exist_ok=True)
-        if first < store.count:
-            episodes = {name: array[store.slots(first, store.count)].cpu() for name, array in store.arrays.items()}
-            save_tensors(folder / f"{first}-{store.count}.pt", {"episodes": episodes})
-            chunks.append((first, store.count))
-        yield chunks
-        for start, end in set(self.chunks) - set(chunks):
-            (folder / f"{start}-{end}.pt").unlink(missing_ok=True)
-        self.chunks = chunks
-
-    def load(self, run_path: Path, chunks: list[tuple[int, int]]) -> None:
-        self.chunks = chunks
-        for start, end in chunks:
-            self.store.count = start
-            self.store.add(load_tensors(run_path / "replay" / f"{start}-{end}.pt")["episodes"])
-
-
-# --- end common block: replay files ---
-
-
-# --- begin common block: multi-task evaluation ---
-class Agent:
-    """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
-
-    task_names: Sequence[str] = ()  # in the order of the one-hot; `load_agent` sets them
-
-    def __init__(self, policy: nn.Module, num_tasks: int, features: str, action_repeat: int) -> None:
-        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
-        self.policy = copy.deepcopy(policy).to("cpu", torch.float64).requires_grad_(False)
-        self.num_tasks, self.features, self.action_repeat = num_tasks, features, action_repeat
-        self._clear(0)
-
-    def _clear(self, rows: int) -> None:
-        self.actions, self.steps = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows, int)
-
-    def reset(self, env_mask: np.ndarray) -> None:
-        if len(env_mask) != len(self.steps):
-            self._clear(len(env_mask))
-        self.steps[np.asarray(env_mask, bool)] = 0
-
-    def one_hots(self, names: Sequence[str]) -> np.ndarray:
-        """(names, tasks)."""
-        if unknown := [name for name in names if name not in self.task_names]:
-            raise ValueError(f"this agent has no task {unknown[0]!r:.80}; its tasks are {', '.join(self.task_names)}")
-        return np.eye(self.num_tasks)[[self.task_names.index(name) for name in names]]
-
-    def eval_action(self, observations: np.ndarray, task: str | Sequence[str] | None = None) -> np.ndarray:
-        """(batch, 39 + tasks) to (batch, 4). Given a `task`'s name, or one for each row, it takes (batch, 39)."""
-        obs = np.asarray(observations, np.float64)
-        if task is not None:
-            names = [task] * len(obs) if isinstance(task, str) else task
-            if obs.shape != (len(names), OBS_DIM):
-                raise ValueError(f"expected a row of {OBS_DIM} numbers for each task's name, got shape {obs.shape}")
-            obs = np.hstack([obs, self.one_hots(names)])
-        if obs.ndim != 2 or obs.shape[1] != OBS_DIM + self.num_tasks:
-            raise ValueError(f"expected rows of {OBS_DIM} numbers and a one-hot of {self.num_tasks}, got shape {obs.shape}")
-        one_hots = obs[:, OBS_DIM:]
-        if len(invalid := np.flatnonzero(((one_hots == 1).sum(1) != 1) | ((one_hots != 0).sum(1) != 1))):
-            raise ValueError(f"row {invalid[0]} does not end in a one-hot; give one 1 among zeros, or name the `task`")
-        if len(obs) != len(self.steps):
-            self._clear(len(obs))
-        if (due := self.steps % self.action_repeat == 0).any():
-            features = torch.from_numpy(extract_features(obs[due, :OBS_DIM], self.features))
-            self.actions[due] = self.policy(features, torch.from_numpy(one_hots[due].argmax(1))).numpy()
-        self.steps += 1
-        return self.actions.copy()
-
-
-def evaluate(
-    agent: Any, envs: VectorEnv, names: list[str], num_goals: int, horizon: int, poll: Callable[[], Any] = lambda: None
-) -> dict[str, Any]:
-    """One episode on each of the first `num_goals` goals of every task. Success at any step counts.
-
-    Returns come from whole episodes, on the first five goals. The others end once solved, which saves most of the time.
-    """
-    solved, returns = np.zeros((len(names), num_goals), bool), np.zeros((len(names), num_goals))
-    for task_ids, goal_ids in evaluation_batches(len(names), num_goals, envs.capacity):
-        obs, one_hots = envs.reset(task_ids, goal_ids), np.eye(len(names))[task_ids]
-        agent.reset(np.ones(len(obs), bool))
-        for _ in range(horizon):
-            poll()
-            playing = ~solved[task_ids, goal_ids] | (goal_ids < GOALS_FOR_RETURNS)
-            if not playing.any():
-                break
-            envs.step_async(agent.eval_action(np.hstack([obs, one_hots])), repeat=playing.astype(int))
-            obs, rewards, successes = envs.step_wait()
-            solved[task_ids, goal_ids] |= successes
-            returns[task_ids, goal_ids] += rewards
-    return scores_by_task(names, solved, returns) | {"protocol": f"multi-task/{num_goals}-goals/{horizon}-steps"}
-
-
-def score_tasks(run: Run, agent: Any, num_goals: int) -> dict[str, Any]:
-    return evaluate(agent, run.vector, run.task_names, num_goals, run.args.eval_episode_length, run.poll)
-
-
-# --- end common block: multi-task evaluation ---
 
 if __name__ == "__main__":
     main()

@@ -1,7 +1,9 @@
 """The architectures, PCGrad and the update of mtsac_variants_mt.py."""
 
+import json
 import math
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -17,6 +19,7 @@ from helpers import (
     read_config,
     train_with,
 )
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch._subclasses import FakeTensorMode
 
 from cleanmeta import mtsac_variants_mt as variants
@@ -36,20 +39,23 @@ def small(method, flags=""):
 def filled_learner(args, device=CPU):
     torch.manual_seed(0)
     replay = variants.Replay(TASKS, args, device)
-    for array in replay.arrays.values():
-        array.uniform_()
-    replay.count = replay.capacity
-    replay.plan()
+    for name, array in replay.arrays.items():
+        array.uniform_(0, 0 if name in ("unplayed", "terminated") else 1)
+    replay.filled.fill_(replay.capacity)
     return variants.Learner(TASKS, args, replay, device)
 
 
 def network(name, flags=""):
     """With random weights throughout, since first ones hide mistakes behind zeros and copies."""
     torch.manual_seed(0)
-    net = variants.make_network(5, 8, 2, TASKS, small(name, f"--preset reference {flags}"))
+    net = variants.ARCHITECTURES[name](5, 8, 2, TASKS, small(name, f"--preset reference {flags}"))
     for weight in net.parameters():
         weight.data.normal_(std=0.5)
     return net, torch.randn(TASKS, 4, 5), torch.arange(TASKS)
+
+
+def logged(folder, tag):
+    return [event.value for event in EventAccumulator(str(folder)).Reload().Scalars(tag)]
 
 
 @every_architecture
@@ -77,14 +83,16 @@ def test_soft_modules_follows_the_authors_code_step_by_step():
         outputs = torch.stack([inputs[j] @ layer.weight[j] + layer.bias[j, 0] for j in range(3)])
         inputs = (routes[-1] @ outputs).relu()  # the ReLU comes after the mixing
     assert torch.allclose(net(x, task)[1, 2], net.head(inputs[0]), atol=1e-5)
-    routes = net.routes(net.encoder(x), task)
-    assert [route.shape[1:] for route in routes] == [(3, 3), (3, 3), (1, 3)]
-    assert torch.allclose(torch.cat(routes, 1).sum(2), torch.tensor(1.0))
 
 
-def test_balancing_weights_match_numbers_worked_by_hand():
-    assert variants.balancing_weights(torch.tensor([1.0, 1 / 3]).log()).tolist() == pytest.approx([0.5, 1.5])
-    assert variants.balancing_weights(torch.full((5,), -2.0)).tolist() == pytest.approx([1] * 5)
+def test_balancing_weights_each_task_by_the_inverse_of_its_temperature():
+    def head_gradients(flags):
+        learner = filled_learner(small("multihead", flags))
+        learner.log_alpha.data[:] = torch.tensor([1, 1 / 2, 1 / 3]).log()
+        learner.update()
+        return learner.critics.nets[0].heads.bias.grad.flatten()
+
+    assert (head_gradients("--balance-losses") / head_gradients("")).tolist() == pytest.approx([0.5, 1, 1.5])
 
 
 def test_paco_is_a_plain_network_that_holds_the_tasks_mix():
@@ -101,7 +109,7 @@ def test_pacos_sets_start_equal_and_one_optimiser_moves_the_shared_mix():
     mixing = learner.actor.net.mixing
     assert all((sets == sets[0]).all() for sets in learner.actor.net.layers.parameters())
     assert all(net.mixing is mixing for net in learner.critics.nets) and learner.targets.nets[0].mixing is not mixing
-    assert sum(weight is mixing for optimizer in learner.optimizers for weight in optimizer.param_groups[0]["params"]) == 1
+    assert sum(weight is mixing for each in learner.optimizers.values() for weight in each.param_groups[0]["params"]) == 1
     batch, before = learner.replay.sample(), mixing.clone()
     assert not learner.judge(batch.obs, batch.task, batch.action).requires_grad
     learner.update()
@@ -119,10 +127,28 @@ def test_a_task_over_the_loss_limit_is_dropped_and_gets_a_blend_of_the_other_mix
     blend = torch.linalg.lstsq(net.mixing[[0, 2]].T, net.mixing[1, :, None]).solution[:, 0]
     assert (blend > 0).all() and torch.allclose(blend @ net.mixing[[0, 2]], net.mixing[1], atol=1e-5)
     assert blend.sum().item() == pytest.approx(1, abs=1e-4)
-    before = net.mixing.clone()
-    with torch.no_grad():
-        net.recover(torch.ones(TASKS, dtype=torch.bool))
-    assert torch.equal(net.mixing, before)
+    assert learner.metrics()["losses/skipped_share"] == pytest.approx(1 / 3)
+
+
+def test_a_loss_limit_that_every_task_exceeds_skips_none():
+    results = []
+    for limit in (1e-9, 1e9):
+        learner = filled_learner(small("paco", f"--loss-limit {limit}"))
+        learner.update()
+        results.append(torch.nn.utils.parameters_to_vector(learner.parameters()))
+        assert learner.metrics()["losses/skipped_share"] == 0
+    assert torch.equal(*results)
+
+
+def test_paco_learns_from_unscaled_rewards_and_logs_what_it_skips(tmp_path):
+    flags = ["--architecture", "paco", "--reward-scaling", "none", "--seed", "2"]
+    assert (variants.parse_args(flags).loss_limit, variants.parse_args(flags[:2]).loss_limit) == (3000, 30)
+    train_with(variants, tmp_path / "one", *flags, "--tasks", "reach-v3", "--loss-limit", 30)
+    assert set(logged(tmp_path / "one", "losses/skipped_share")) == {0}
+    losses = logged(tmp_path / "one", "losses/qf_loss")
+    assert losses[-1] < losses[0]
+    train_with(variants, tmp_path / "two", *flags, "--loss-limit", 2)  # reach pays far more than push
+    assert logged(tmp_path / "two", "losses/skipped_share")[-1] == 0.5
 
 
 def test_moores_basis_is_orthonormal_for_every_sample():
@@ -186,10 +212,13 @@ def test_losses_match_numbers_worked_by_hand():
 
     ones, log_alpha = torch.ones(2, 1), torch.tensor([0.5, 2]).log()
     batch = variants.Batch(ones[..., None], torch.arange(2), torch.zeros(2, 1, 4), ones, ones / 2, 2 * ones[..., None])
-    loss, target = variants.critic_loss(actor, critics, critics, log_alpha, batch, "none")
+    loss, target = variants.critic_loss(actor, critics, critics, log_alpha, batch)
     assert target[:, 0].tolist() == [1 + (4 + 1) / 2, 1 + (4 + 4) / 2] and loss[:, 0].tolist() == [(2.5**2 + 1.5**2) / 2, 8]
-    expected = (-2.5 - 4) / 2, 5 * (math.log(0.5) + math.log(2)) / 2, 1
-    assert variants.actor_loss(actor, critics, log_alpha, batch, -4) == pytest.approx(expected)
+    policy_loss, alpha_loss, entropy = (
+        values[:, 0].tolist() for values in variants.actor_loss(actor, critics, log_alpha, batch, -4)
+    )
+    assert policy_loss == [-2.5, -4] and entropy == [1, 1]
+    assert alpha_loss == pytest.approx([5 * math.log(0.5), 5 * math.log(2)])
 
 
 @pytest.mark.parametrize("preset", ["plain", "reference"])
@@ -202,19 +231,82 @@ def test_the_policy_starts_near_a_standard_normal_and_gives_its_true_log_probabi
     assert torch.allclose(log_prob, (normal.log_prob(action.atanh()) - (1 - action**2).log()).sum(2), atol=1e-3)
 
 
-def test_each_task_gets_its_own_transitions_and_scale():
-    args = small("mlp", "--n-step 2 --gamma 0.5 --envs-per-task 2 --batch-size 300")
-    replay, task = variants.Replay(TASKS, args, CPU), np.arange(6) // 2
-    episodes = variants.Episodes(np.tile(10.0 * task[:, None], 39), args)
-    for step in range(1, 6):
-        episodes.add(torch.zeros(3, 2, 4), np.tile(10.0 * task[:, None] + step, 39), 9.0 * (task + 1))
-    replay.add_round(episodes)
-    replay.plan()
-    batch = replay.sample()
-    start, end = (obs[..., 0] - 10 * torch.arange(3)[:, None] for obs in (batch.obs, batch.next_obs))
-    assert all(set(row) == {0, 1, 2, 3, 4} for row in start.tolist()) and torch.equal(end, (start + 2).clamp(max=5))
-    assert torch.equal(batch.discount, 0.5 ** (end - start))
-    assert torch.allclose(batch.reward, torch.where(start == 4, 4.5, 6.75))  # every task's return is scaled to 9
+class Scripted(gymnasium.Wrapper):
+    """Shows its step count and its reward, which is constant. It may end early."""
+
+    def __init__(self, env, reward, terminates_at=None, truncates_at=None):
+        super().__init__(env)
+        self.reward, self.terminates_at, self.truncates_at = reward, terminates_at, truncates_at
+        self.observation_space = gymnasium.spaces.Box(0, 100, (2,))
+
+    def reset(self, **options):
+        self.count = 0
+        return np.array([0.0, self.reward]), self.env.reset(**options)[1]
+
+    def step(self, action):
+        self.count += 1
+        ends = self.count == self.terminates_at, self.count == self.truncates_at
+        return np.array([self.count, self.reward]), self.reward, *ends, {"success": False}
+
+
+def test_early_ends_reach_the_targets_the_scales_and_the_counts_as_worked_by_hand(tmp_path, monkeypatch):
+    scripts = {"reach-v3": (2.0, None, None), "push-v3": (4.0, 3, None), "door-open-v3": (6.0, None, 2)}
+    monkeypatch.setattr(variants, "make_env", lambda task, args: Scripted(variants.lean_env(task), *scripts[task]))
+    batches, loss = [], variants.critic_loss
+    monkeypatch.setattr(variants, "critic_loss", lambda *inputs: batches.append(inputs[-1]) or loss(*inputs))
+    flags = ["--tasks", *scripts, "--episode-length", 5, "--n-step", 2, "--gamma", 0.5, "--batch-size", 300]
+    flags += ["--learning-starts", 0, "--num-workers", 0]
+    train_with(variants, tmp_path, *flags, "--total-timesteps", 20)
+    assert train_with(variants, tmp_path, *flags, "--total-timesteps", 40)["env_steps"] == 2 * 2 * (5 + 3 + 2)
+    assert [logged(tmp_path, f"steps/{task}")[-1] for task in scripts] == [20, 12, 8]
+
+    # The largest returns are the floor of 5, then 4 + 2 + 1, then 6 / (1 - 0.5). Each is scaled to 9.
+    reach, push, door = 2 * 9 / 5, 4 * 9 / 7, 6 * 9 / 12
+    expected = [  # for each first step: the last step, the reward and the discount
+        {
+            0: (2, 1.5 * reach, 0.25),
+            1: (3, 1.5 * reach, 0.25),
+            2: (4, 1.5 * reach, 0.25),
+            3: (5, 1.5 * reach, 0.25),
+            4: (5, reach, 0.5),
+        },
+        {0: (2, 1.5 * push, 0.25), 1: (3, 1.5 * push, 0), 2: (3, push, 0)},
+        {0: (2, 1.5 * door, 0.25), 1: (2, door, 0.5)},
+    ]
+    batch = batches[-1]
+    found = torch.stack([batch.next_obs[..., 0], batch.reward, batch.discount], 2)
+    for task, by_start in enumerate(expected):
+        starts = batch.obs[task, :, 0].tolist()
+        assert set(starts) == set(by_start) and (batch.obs[task, :, 1] == 2 * (task + 1)).all()
+        assert torch.allclose(found[task], torch.tensor([by_start[start] for start in starts]))
+    whitening = torch.load(tmp_path / "policy.pt")["actor"]
+    assert whitening["whitening.count"] == 4 * (6 + 4 + 3)  # only the observations that were played
+    assert whitening["whitening.mean"][0].item() == pytest.approx((15 + 6 + 3) / 13)
+
+
+@pytest.mark.parametrize("features", ["raw", "relative"])
+def test_appended_observations_train_load_and_warm_start(tmp_path, monkeypatch, features):
+    def make_env(task, args):
+        space = gymnasium.spaces.Box(-np.inf, np.inf, (42,))
+        return gymnasium.wrappers.TransformObservation(variants.lean_env(task), lambda obs: np.append(obs, [1, 2, 3]), space)
+
+    monkeypatch.setattr(variants, "make_env", make_env)
+    flags = ["--features", features, "--no-whiten", "--total-timesteps", 160, "--num-workers", 0]
+    train_with(variants, tmp_path / "parent", *flags)
+    agent, obs = variants.load_agent(tmp_path / "parent"), np.zeros((2, 42))
+    obs[1, -1] = 1
+    assert not np.array_equal(*agent.eval_action(obs, "push-v3"))
+    train_with(variants, tmp_path / "child", *flags, "--init-from", tmp_path / "parent", "--tasks", "door-open-v3", "push-v3")
+    assert np.allclose(variants.load_agent(tmp_path / "child").eval_action(obs, "push-v3"), agent.eval_action(obs, "push-v3"))
+
+
+def test_a_wrapper_of_training_env_changes_training_and_not_the_scores(tmp_path, monkeypatch):
+    def training_env(task, args):
+        return gymnasium.wrappers.TransformReward(variants.make_env(task, args), lambda reward: -1)
+
+    monkeypatch.setattr(variants, "training_env", training_env)
+    result = train_with(variants, tmp_path, "--total-timesteps", 160, "--num-workers", 0)
+    assert set(logged(tmp_path, "charts/episodic_return")) == {-20} and result["return"] > 0
 
 
 def test_the_reference_preset_has_the_published_sizes():
@@ -246,9 +338,7 @@ def test_a_run_resumes_exactly_and_its_agent_takes_any_batch(tmp_path, method):
     assert np.allclose(agent.eval_action(obs, tasks), alone, atol=1e-7)
 
 
-@pytest.mark.parametrize(
-    "flags", ["--balance-losses", "--bound-alpha --alpha 2", "--max-grad-norm 1e-9", "--loss-limit 1e-9", "--no-autotune"]
-)
+@pytest.mark.parametrize("flags", ["--balance-losses", "--bound-alpha --alpha 2", "--max-grad-norm 1e-9", "--no-autotune"])
 def test_each_switch_changes_the_update(flags):
     results = []
     for given in (flags, "--alpha 2" * ("alpha 2" in flags)):
@@ -276,12 +366,48 @@ def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, messa
 
 def test_the_documented_architecture_is_one_more_class(tmp_path):
     page = (ROOT / "docs/mtsac_variants.md").read_text(encoding="utf-8")
-    code, place = page.split("```python\n")[1].split("```")[0], "# Networks. Their"
+    code, place = page.split("```python\n")[1].split("```")[0], "def task_axis("
     copy = edited_copy(variants, tmp_path / "mine.py", (place, code + place))
-    copy.train(copy.parse_args([*TINY, "--architecture", "film", "--pcgrad", "--run-dir", str(tmp_path / "run")]))
-    assert copy.load_agent(tmp_path / "run").policy.actor.net.gains.any()
+
+    def train(name, *flags):
+        copy.train(copy.parse_args([*TINY, "--total-timesteps", "160", "--run-dir", str(tmp_path / name), *flags]))
+        return torch.load(tmp_path / name / "policy.pt")["actor"]["net.gains"]
+
+    parent = train("run", "--architecture", "film", "--pcgrad")
+    child = train("child", "--init-from", str(tmp_path / "run"), "--tasks", "push-v3", "door-open-v3")
+    assert parent[1].any() and torch.equal(child[0], parent[1]) and not child[1].any()
     with pytest.raises(variants.Refusal, match="--script"):
         variants.load_agent(tmp_path / "run")
+
+
+@every_architecture
+def test_a_warm_start_gives_each_task_its_own_weights_in_the_critics_too(tmp_path, name):
+    train_with(variants, tmp_path / "parent", "--architecture", name, "--total-timesteps", 160, "--num-workers", 0)
+    flags = ["--tasks", "push-v3", "reach-v3", "--total-timesteps", 80, "--num-workers", 0]  # too short for an update
+    train_with(variants, tmp_path / "child", "--init-from", tmp_path / "parent", *flags)
+    obs, action, values = torch.rand(2, 3, 39), torch.rand(2, 3, 4), []
+    for folder, tasks in (("parent", [0, 1]), ("child", [1, 0])):
+        args = variants.parse_args(["--run-dir", str(tmp_path / folder)])
+        critics = variants.Critics(2, args, variants.Actor(2, args))
+        critics.load_state_dict(torch.load(tmp_path / folder / "policy.pt")["critics"])
+        values.append(critics(obs, torch.tensor(tasks), action))
+    assert torch.allclose(*values, atol=1e-6)
+
+
+def test_a_run_of_a_preset_that_is_gone_loads_and_names_its_own_script_for_training(tmp_path):
+    train_with(variants, tmp_path, "--features", "relative", "--no-whiten", "--action-repeat", 3, "--total-timesteps", 160)
+    obs = np.random.default_rng(0).random((2, 39))
+    expected = variants.load_agent(tmp_path).eval_action(obs, "push-v3")
+    (tmp_path / "config.json").write_text(json.dumps(read_config(tmp_path) | {"preset": "fast"}))
+    assert np.array_equal(variants.load_agent(tmp_path).eval_action(obs, "push-v3"), expected)
+    with pytest.raises(variants.Refusal, match="script.py"):
+        variants.parse_args(["--run-dir", str(tmp_path)])
+
+
+@pytest.mark.parametrize("name", ["multihead", "soft-modules", "paco", "moore", "pcgrad"])
+def test_a_published_policy_loads_and_acts_as_its_probe_recorded(name):
+    agent = variants.load_agent(ROOT / "benchmark/results/mtsac_variants_mt/plain-mt10" / name / "seed1")
+    assert agent.eval_action(np.zeros((10, 39)), agent.task_names).shape == (10, 4)
 
 
 @pytest.mark.parametrize("method", ["soft-modules", "paco --amp", "moore --amp", "multihead --pcgrad"])
