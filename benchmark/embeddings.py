@@ -9,76 +9,70 @@ if not __package__:
     run_as_module(__file__)
 
 import sys
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Annotated, Any
+from collections import defaultdict
+from typing import Any
 
 import numpy as np
-import torch
-from tyro.conf import Positional, arg
-
-from cleanmeta.template import GOALS_PER_TASK
+from scipy.spatial.distance import cdist
 
 from .common.errors import UserError, command
-from .common.flags import HIGHEST_SEED, parse_flags, whole
-from .common.outputs import check_json_output, write_json
-from .common.tables import Cell, Estimate, Table
-from .latents.controls import inference_accuracies, neighbours, swapped_successes
+from .common.flags import parse_flags
+from .common.outputs import check_json_output, print_rates, write_json
+from .common.runs import GOALS_PER_TASK
+from .evaluating.options import GoalCount, ScoreOptions, Seed
+from .evaluating.problem import Goals, clean_refusals
 from .latents.skills import Skills
 
 
-@dataclass
-class Options:
+class Options(ScoreOptions):
     __doc__ = __doc__
-
-    run: Annotated[Positional[Path], arg(metavar="RUN")]
-    """a run folder of te_ppo_mt50.py"""
-    goals: Annotated[int, whole(1, GOALS_PER_TASK)] = 10
-    """goals per task in each test"""
-    episode_length: Annotated[int, whole(1, 500)] = 500
-    """steps in a scored episode"""
-    seed: Annotated[int, whole(0, HIGHEST_SEED)] = 0
-    """chooses the random latents"""
-    script: str | None = None
-    """execute this script, and use its agent and environment; by default cleanmeta's own"""
-    json: Path | None = None
-    """also write the figures to this file"""
+    goals: GoalCount = 10  # goals per task in each test
+    seed: Seed = 0  # the seed that chooses the random latents
 
 
-def are_controls(content: dict[str, Any]) -> bool:
-    return content.keys() == {"goals", "nearest", "success", "latent_named"}
-
-
-def print_controls(nearest: dict[str, str], success: dict[str, dict[str, float]], named: dict[str, float]) -> None:
-    rows: list[list[Cell]] = [
-        [task, other, *(Estimate(column[task]) for column in success.values())] for task, other in nearest.items()
-    ]
-    rows.append(["mean", "", *(Estimate(sum(column.values()) / len(column)) for column in success.values())])
-    print(Table(["Task", "Nearest", "At its own latent (%)", "The nearest's (%)", "A random other's (%)"], rows).terminal())
-    rows = [
-        [title, *(Estimate(named[key]) if key in named else None for key in (f"{scene}_inference", f"{scene}_first_frame"))]
-        for scene, title in (("own_scene", "in its task's scene"), ("any_scene", "in any scene"))
-    ]
-    print(Table(["The latent is named", "By the inference network (%)", "By the first frame (%)"], rows).terminal(), end="")
+def inference_accuracies(skills: Skills, envs: Any, goals: Goals, rng: np.random.Generator) -> dict[str, float]:
+    """How often the played latent is named: in each task's own scene, and with latents dealt to the scenes at random."""
+    tasks, hits = np.arange(len(goals)), defaultdict(list)
+    first_frames = np.stack(
+        [envs.start([(task, goals[task][goal], goal) for task in goals], 1) for goal in range(GOALS_PER_TASK)]
+    )
+    for goal in range(skills.options.goals):  # the first frame names the task of the nearest one among the other goals
+        first_frame_guess = cdist(first_frames[goal], np.concatenate(np.delete(first_frames, goal, 0))).argmin(1) % len(tasks)
+        for scene, lenders in (("own_scene", tasks), ("any_scene", rng.integers(len(tasks), size=len(tasks)))):
+            hits[f"{scene}_first_frame"].append(first_frame_guess == lenders)
+            guesses = skills.script.infer_latents(
+                skills.options.run, skills.play(envs, goals, goal, skills.embeddings[lenders])
+            )
+            if guesses is not None:
+                hits[f"{scene}_inference"].append(cdist(guesses, skills.embeddings).argmin(1) == lenders)
+    return {name: float(np.mean(values)) for name, values in hits.items()}
 
 
 @command
+@clean_refusals()
 def main() -> None:
     options = parse_flags(Options, sys.argv[1:])
-    if options.json:
-        check_json_output(options.json, are_controls)
-    torch.set_num_threads(1)
-    skills, rng = Skills.load(options.run, options.script), np.random.default_rng(options.seed)
-    if len(skills.names) < 2:
+    check_json_output(options.json, lambda content: {"nearest", "latent_named"} <= content.keys(), options.run)
+    skills, rng = Skills(options), np.random.default_rng(options.seed)
+    goals, latents, tasks = skills.problem.goals(), skills.embeddings, np.arange(len(skills.embeddings))
+    if len(goals) < 2:
         raise UserError("this run has one task, and so no other embedding to compare; give a run of two or more")
-    named = inference_accuracies(skills, options.goals, rng)
-    success = swapped_successes(skills, options.goals, options.episode_length, rng)
-    nearest = {
-        name: skills.names[other] for name, other in zip(skills.names, neighbours(skills.embeddings)[:, 0], strict=True)
-    }
-    print_controls(nearest, success, named)
-    if options.json:
-        write_json(options.json, {"goals": options.goals, "nearest": nearest, "success": success, "latent_named": named})
+    others = (cdist(latents, latents) + np.diag(np.full(len(tasks), np.inf))).argsort(1)  # nearest first, and itself last
+    with skills.problem.envs() as envs:
+        named = inference_accuracies(skills, envs, goals, rng)
+        lenders = {
+            "own": tasks,
+            "nearest": others[:, 0],
+            "random": others[tasks, rng.integers(len(tasks) - 1, size=len(tasks))],
+        }
+        success = {name: skills.score(envs, goals, latents[ids])["by_task"] for name, ids in lenders.items()}
+    nearest = {task: list(goals)[other] for task, other in zip(goals, others[:, 0], strict=True)}
+    rows = {name: {f"{task} ({nearest[task]})": rate for task, rate in rates.items()} for name, rates in success.items()}
+    columns = {f"At the {name} latent (%)": rates | {"mean": np.mean([*rates.values()])} for name, rates in rows.items()}
+    print_rates("Task (and the nearest)", columns)
+    print_rates("Scene and guess", {"The played latent is named (%)": {name.replace("_", " "): named[name] for name in named}})
+    about = {"run": options.run, "run_id": skills.config.run.id, "goals": options.goals}
+    write_json(options.json, about | {"nearest": nearest, "success": success, "latent_named": named})
 
 
 if __name__ == "__main__":

@@ -1,18 +1,7 @@
-"""The template's simulator, which plays any script's `make_env`. No other tool module imports the template."""
+"""The template's public names: a simulator that plays any script's `make_env`. No other tool module imports the template."""
 
-from cleanmeta.template import (
-    SUITES,
-    Args,
-    Refusal,
-    Simulator,
-    VectorEnv,
-    build_env,
-    check_env,
-    draw_goals,
-    evaluate,
-    lean_env,
-    make_env,
-)
+import metaworld
 
-__all__ = ["SUITES", "Args", "Refusal", "Simulator", "VectorEnv"]
-__all__ += ["build_env", "check_env", "draw_goals", "evaluate", "lean_env", "make_env"]
+from cleanmeta.template import *  # noqa: F403
+
+SUITES = {name.lower(): list(getattr(metaworld.env_dict, f"{name}_V3")) for name in ("MT10", "MT25", "MT50")}

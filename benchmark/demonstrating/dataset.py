@@ -3,11 +3,13 @@
 import os
 import re
 import shutil
-import tempfile
 from collections.abc import Iterable
+from contextlib import ExitStack
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
+import filelock
 import minari
 import numpy as np
 from gymnasium.spaces import Box
@@ -15,46 +17,54 @@ from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
 from minari.storage import get_dataset_path
 
-from cleanmeta.template import ACTION_DIM, OBS_DIM
-
 from ..common.errors import UserError, shortened
-from .playing import Demonstration
 
-BYTES_PER_STEP = 8 * OBS_DIM + 4 * ACTION_DIM + 11
+EPISODE_OVERHEAD = 30_000  # bytes of HDF5's own
 
 
-def dataset_folder(dataset_id: str, steps: int) -> Path:
-    """Where Minari will look for the dataset. Call it before any work."""
+def write_batches(data: Path, batches: Iterable[list[dict]], total: int, about: dict[str, Any]) -> int:
+    count, storage = 0, None
+    for batch in filter(None, batches):
+        arrays = [array for each in batch for array in (each["observations"], each["actions"], *each["infos"].values())]
+        needed = (total - count) * (1.2 * sum(array.nbytes for array in arrays) / len(batch) + EPISODE_OVERHEAD)
+        if needed > (free := shutil.disk_usage(data.parent).free):  # HDF5 does not survive a full disk
+            raise UserError(
+                f"the dataset needs {needed / 1e6:,.0f} MB more, and {free / 1e6:,.0f} MB is free; lower --episodes"
+            )
+        if not storage:
+            observations = Box(-np.inf, np.inf, batch[0]["observations"].shape[1:], np.float64)
+            storage = MinariStorage.new(data, observations, Box(-1, 1, (4,), np.float32), data_format="hdf5")
+            storage.update_metadata({"minari_version": minari.__version__} | about)
+        storage.update_episodes(EpisodeBuffer(**episode) for episode in batch)
+        infos = [episode["infos"] for episode in batch]
+        labels = [
+            {"task": each["task"][0].decode(), "goal": each["goal"][0], "success": each["success"].any()} for each in infos
+        ]
+        storage.update_episode_metadata(labels, range(count, count + len(batch)))
+        count += len(batch)
+    return count
+
+
+def write_dataset(dataset_id: str, batches: Iterable[list[dict]], total: int, about: dict[str, Any]) -> int:
+    """Returns the number of episodes. With none, it writes nothing."""
     if not re.fullmatch(r"([\w-]{2,100}/){0,8}[\w-]{1,100}-v\d{1,9}", dataset_id, re.ASCII):
         raise UserError(f"--dataset-id must look like mt10-v0 or my-lab/mt10-v0, not {shortened(dataset_id)!r}")
-    folder = get_dataset_path(dataset_id)
+    folder, scratch = (
+        get_dataset_path(dataset_id),
+        get_dataset_path() / f".partial-{sha256(dataset_id.encode()).hexdigest():.12}",
+    )
     if os.path.lexists(folder):
         raise UserError(f"{folder} exists, and would be replaced; give --dataset-id another name or version")
-    if (needed := steps * BYTES_PER_STEP) > (free := shutil.disk_usage(get_dataset_path()).free):
-        raise UserError(f"the dataset needs {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB is free; lower --episodes")
-    return folder
-
-
-def episode_buffer(episode: Demonstration) -> EpisodeBuffer:
-    steps = len(episode.actions)
-    columns: dict[str, Any] = {"observations": episode.observations, "actions": episode.actions, "rewards": episode.rewards}
-    columns |= {"terminations": np.zeros(steps, bool), "truncations": np.arange(steps) == steps - 1}
-    return EpisodeBuffer(**columns, infos={"success": np.append(False, episode.successes)})  # the first is the reset's
-
-
-def write_dataset(folder: Path, dataset_id: str, batches: Iterable[list[Demonstration]], about: dict[str, Any]) -> int:
-    """Returns the number of episodes. With none, it writes nothing."""
-    spaces = Box(-np.inf, np.inf, (OBS_DIM,), np.float64), Box(-1, 1, (ACTION_DIM,), np.float32)
-    with tempfile.TemporaryDirectory(prefix=".partial-", dir=get_dataset_path()) as scratch:
-        (unfinished := Path(scratch, "dataset")).mkdir()
-        storage, count = MinariStorage.new(unfinished / "data", *spaces, data_format="hdf5"), 0
-        storage.update_metadata({"dataset_id": dataset_id, "minari_version": minari.__version__} | about)
-        for batch in filter(None, batches):
-            storage.update_episodes(map(episode_buffer, batch))
-            labels = [{"task": each.task, "goal": each.goal, "success": each.successes.any()} for each in batch]
-            storage.update_episode_metadata(labels, range(count, count + len(batch)))
-            count += len(batch)
-        if count:
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(filelock.FileLock(scratch / ".lock", blocking=False))
+        except filelock.Timeout:
+            raise UserError(f"another command is recording {dataset_id}; give --dataset-id another name or version") from None
+        stack.callback(shutil.rmtree, scratch, ignore_errors=True)
+        shutil.rmtree(scratch / "dataset", ignore_errors=True)  # of a command that was killed
+        (scratch / "dataset").mkdir()
+        if count := write_batches(scratch / "dataset/data", batches, total, about | {"dataset_id": dataset_id}):
             folder.parent.mkdir(parents=True, exist_ok=True)
-            unfinished.rename(folder)
+            (scratch / "dataset").rename(folder)
+    print(f"Wrote {count:,} episodes to {folder}" if count else "No episode succeeded, so nothing was written")
     return count

@@ -1,7 +1,6 @@
 """Captions frames, tiles them, and saves them as video files."""
 
 import math
-import os
 from pathlib import Path
 
 import numpy as np
@@ -31,35 +30,24 @@ def grid(films: list[list[Image.Image]]) -> list[Image.Image]:
     return frames
 
 
-def save(frames: list[Image.Image], path: Path, frames_per_second: float) -> None:
+def save(frames: list[Image.Image], path: Path, rate: float) -> None:
+    """`rate` is in frames per second. A GIF holds its last frame for a second."""
     if path.suffix == ".mp4":
         import imageio.v2 as imageio
 
-        imageio.mimsave(
-            path,
-            [np.asarray(frame) for frame in frames],
-            fps=frames_per_second,
-            output_params=["-metadata", f"comment={MARK}"],
-        )
+        imageio.mimsave(path, list(map(np.asarray, frames)), fps=rate, output_params=["-metadata", f"comment={MARK}"])
         return
     # With one palette and no dithering, a GIF stores only the pixels that move.
     ends = np.vstack([np.asarray(frames[0]), np.asarray(frames[-1])])
     palette = Image.fromarray(ends).quantize(255, Image.Quantize.MAXCOVERAGE, kmeans=2)
     first, *rest = (frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
-    durations = [max(20, round(1000 / frames_per_second))] * len(rest) + [1000]
-    first.save(
-        path, save_all=True, append_images=rest, duration=durations if rest else 1000, loop=0, optimize=True, comment=MARK
-    )
+    durations = [max(20, round(1000 / rate))] * len(rest) + [1000]
+    first.save(path, save_all=True, append_images=rest, duration=durations if rest else 1000, loop=0, comment=MARK)
 
 
 def check_replaceable(path: Path, in_own_folder: bool) -> None:
     """In a run's own videos/, any video by one of our names is ours, marked or not."""
-    if not path.exists():
-        return
-    with path.open("rb") as file:
-        head = file.read(4096)
-        file.seek(max(0, file.seek(0, os.SEEK_END) - 4096))
-        tail = file.read()
-    is_video = head.startswith(b"GIF89a") or head[4:8] == b"ftyp"
-    if head and not (is_video and (in_own_folder or MARK.encode() in head + tail)):
+    content = path.read_bytes() if path.exists() else b""
+    is_video = content.startswith(b"GIF89a") or content[4:8] == b"ftyp"
+    if content and not (is_video and (in_own_folder or MARK.encode() in content)):
         raise UserError(f"{path} is not a video from this tool, and would be replaced; move it, or choose another --out")

@@ -1,105 +1,77 @@
-"""Plays a run's policy in its script's environment, and films each task."""
+"""Plays a run's policy in its script's `make_env`, and films each task."""
 
-import math
 from collections.abc import Iterator
 from typing import Any
+from urllib.parse import quote
 
-import numpy as np
-from metaworld.evaluation import Timestep
+import mujoco
 from PIL import Image
 
-from cleanmeta import template
-
 from ..common.errors import UserError
-from ..common.runs import is_meta_rl, read_config
-from .camera import Camera, Stage
 from .clips import captioned, check_replaceable, grid, save
-from .environments import Simulator, check_environment, task_names
-from .loading import load_agent, script_of
-from .video_options import Options
+from .loading import open_run
+from .playing import play
+from .problem import clean_refusals
 
 HORIZON, STEPS_PER_SECOND, STEPS_AFTER_SUCCESS = 500, 80, 15
 MOST_PIXELS = 300_000_000  # in memory at once, at four bytes each
 
 
-def multi_task_episode(agent: Any, envs: Any, task: int, goal: int) -> Iterator[bool]:
-    """Yields after each step whether it was a success."""
-    obs, one_hot = envs.reset(np.array([task]), np.array([goal])), np.eye(len(envs.tasks))[[task]]
-    agent.reset(np.ones(1, bool))
-    for _ in range(HORIZON):
-        envs.step_async(agent.eval_action(np.hstack([obs, one_hot])))
-        obs, _, successes = envs.step_wait()
-        yield bool(successes[0])
+def posed(model: Any, env: Any) -> Any:
+    """An environment's state on `model`, which has the textures that the lean one leaves out. It changes nothing in `env`."""
+    data = mujoco.MjData(model)
+    model.body_pos, model.body_quat, model.site_pos = env.model.body_pos, env.model.body_quat, env.model.site_pos
+    data.qpos, data.mocap_pos, data.mocap_quat = env.data.qpos, env.data.mocap_pos, env.data.mocap_quat
+    mujoco.mj_forward(model, data)
+    # Meta-World leaves some markers at the origin, or where another task of the same scene has its goal.
+    for site in map(data.site, range(model.nsite)):
+        if "goal" in site.name or site.name in dict(env._target_site_config):
+            site.xpos = env._target_pos
+    return data
 
 
-def last_episode_of_trial(agent: Any, envs: Any, task: int, goal: int, episodes: int) -> Iterator[bool]:
-    agent.init()
-    for episode in range(episodes):
-        obs = envs.reset(np.array([task]), np.array([goal]))
-        for step in range(HORIZON):
-            actions, extras = agent.adapt_action(obs)
-            envs.step_async(actions)
-            next_obs, rewards, successes = envs.step_wait()
-            agent.step(Timestep(obs, actions, rewards, np.array([False]), np.array([step == HORIZON - 1]), extras))
-            obs = next_obs
-            if episode == episodes - 1:
-                yield bool(successes[0])
-
-
-def film(task: Any, episode: Iterator[bool], options: Options) -> list[tuple[Image.Image, bool]]:
+def film(envs: Any, episode: Iterator, options: Any) -> Iterator[tuple[Image.Image, bool]]:
     """The frames of an episode, each with whether the task had been solved by then."""
-    frames, solved_at, success = [], math.inf, next(episode)  # only a step makes sure that the task has its environment
-    with Camera(Stage(task), options.camera, options.size) as camera:
+    next(episode)  # its first step builds the environment
+    (env,) = (env.unwrapped for env in envs.simulator.pool.values())
+    model = env.model if env.model.ntex else mujoco.MjModel.from_xml_path(env.fullpath)
+    model.vis.global_.offwidth = model.vis.global_.offheight = options.size
+    model.vis.quality.offsamples = 0  # software rendering is slow enough without this, shadows and reflections
+    last_step = options.steps - 1
+    with mujoco.Renderer(model, options.size, options.size) as renderer:
+        renderer.scene.flags[[mujoco.mjtRndFlag.mjRND_SHADOW.value, mujoco.mjtRndFlag.mjRND_REFLECTION.value]] = 0
         for step in range(options.steps):
-            solved_at = min(solved_at, step if success else math.inf)
-            last = step in (solved_at + STEPS_AFTER_SUCCESS, options.steps - 1)
-            if step % options.frame_every == 0 or last:
-                frames.append((camera.picture(), solved_at <= step))
-            if last:
-                break
-            success = next(episode)
-    return frames
+            if envs.solved[0]:
+                last_step = min(last_step, step + STEPS_AFTER_SUCCESS)
+            is_last = step == last_step or not envs.steps_left[0]
+            if step % options.frame_every == 0 or is_last:
+                renderer.update_scene(posed(model, env), options.camera)
+                is_upside_down = renderer.scene.camera[0].up[2] < -0.1
+                yield Image.fromarray(renderer.render()).rotate(180 if is_upside_down else 0), bool(envs.solved[0])
+            if is_last:
+                return
+            next(episode)
 
 
-def choose_names(options: Options, names: list[str], split: str) -> list[str]:
-    chosen = list(dict.fromkeys(name.lower() for name in options.tasks)) or names
-    for name in chosen:
-        if name not in template.SUITES["mt50"]:
-            raise UserError(template.unknown_task(name))
-        if name not in names:
-            raise UserError(f"the run's {split} split lacks {name}; choose from {', '.join(names)}")
+@clean_refusals()
+def film_run(options: Any) -> None:
+    problem, agent = open_run(options.run, options.script)
+    goals = problem.goals(options.tasks, options.goal_seed, options.split or ("test" if problem.is_meta_rl else "train"))
     # One task's frames with and without captions, and every task's tiles alone and in the grid, at a quarter of the size.
-    pixels = (options.steps // options.frame_every + 1) * options.size**2 * (2 + len(chosen) / 2)
-    if pixels > MOST_PIXELS:
+    if (options.steps // options.frame_every + 1) * options.size**2 * (2 + len(goals) / 2) > MOST_PIXELS:
         raise UserError("these videos need too much memory; lower --size or --steps, raise --frame-every, or give --tasks")
-    return chosen
-
-
-def film_run(options: Options) -> None:
-    config = read_config(options.run)
-    split = options.split or ("test" if is_meta_rl(config) else "train")
-    chosen = choose_names(options, task_names(config, split), split)
-    own_folder = options.run / "videos"
-    out = options.out or own_folder
-    for name in [*chosen, "grid"]:
-        check_replaceable(out / f"{name}.{options.format}", out.resolve() == own_folder.resolve())
-
-    script = script_of(options.run, config, options.script)
-    agent, simulator = load_agent(script, options.run, config), Simulator.of(script, options.run, config, options.goal_seed)
-    tasks = simulator.task_set(split, simulator.shows_goal)
-    check_environment(config, tasks, script_was_named=options.script is not None)
+    out, tiles = options.out or options.run / "videos", []
+    paths = [out / f"{quote(name, safe=' ')}.{options.format}" for name in [*goals, "grid"]]  # a name may hold a slash
+    for path in paths:
+        check_replaceable(path, in_own_folder=out.resolve() == (options.run / "videos").resolve())
     out.mkdir(parents=True, exist_ok=True)
-    tiles, speed = [], STEPS_PER_SECOND / options.frame_every
-    with simulator.envs(tasks, rows=1) as envs:
-        for name in chosen:
-            index = tasks.names.index(name)
-            if is_meta_rl(config):
-                episode = last_episode_of_trial(agent, envs, index, options.goal, config.get("k", 3))
-            else:
-                episode = multi_task_episode(agent, envs, index, options.goal)
-            frames, path = film(tasks.tasks[index], episode, options), out / f"{name}.{options.format}"
-            save([captioned(frame, name, solved, options.size) for frame, solved in frames], path, speed)
-            tiles.append([captioned(frame, name, solved, options.size // 2) for frame, solved in frames])
-            print(f"{name}: {'solved' if frames[-1][1] else f'not solved in {options.steps} steps'}", flush=True)
-    save(grid(tiles), out / f"grid.{options.format}", speed)
+    rate = STEPS_PER_SECOND / options.frame_every
+    for name, path in zip(goals, paths, strict=False):
+        with problem.envs(parallel=False) as envs:
+            episode = play(agent, envs, [(name, goals[name][options.goal], options.goal)], HORIZON, problem.trial)
+            frames = list(film(envs, episode, options))
+        save([captioned(frame, name, solved, options.size) for frame, solved in frames], path, rate)
+        tiles.append([captioned(frame, name, solved, options.size // 2) for frame, solved in frames])
+        print(f"{name}: {'solved' if envs.solved[0] else f'not solved in {envs.steps[0]} steps'}", flush=True)
+    save(grid(tiles), paths[-1], rate)
     print(f"Videos are in {out}")

@@ -15,11 +15,7 @@ def choose_backend() -> str:
     chosen = os.environ.get("MUJOCO_GL")
     candidates = [chosen] if chosen else BACKENDS.get(sys.platform, ["egl", "osmesa"])
     for backend in candidates:
-        environment = os.environ | {"MUJOCO_GL": backend}
         probe = [sys.executable, "-P", "-c", PROBE]  # -P: the current folder may be a downloaded run
-        if subprocess.run(probe, env=environment, capture_output=True).returncode == 0:
+        if subprocess.run(probe, env=os.environ | {"MUJOCO_GL": backend}, capture_output=True).returncode == 0:
             return backend
-    raise UserError(
-        f"no OpenGL backend works (tried {', '.join(candidates)}). On Debian or Ubuntu: apt-get install libosmesa6"
-        + (", and unset MUJOCO_GL" if chosen else "")
-    )
+    raise UserError(f"no OpenGL backend works among {candidates}; unset MUJOCO_GL, or on Debian: apt-get install libosmesa6")

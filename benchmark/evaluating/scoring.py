@@ -1,63 +1,86 @@
-"""Plays the template's protocols, and prints the scores."""
+"""Scores agents on one split under the scripts' own protocols, and prints the scores."""
 
-import itertools
-import math
-from typing import Any, NamedTuple
+from functools import partial
+from statistics import fmean
+from typing import Any
 
-from tqdm import tqdm
+from ..common import simulator
+from ..common.errors import UserError
+from ..common.files import RESULT, read_object
+from ..common.outputs import print_rates
+from ..common.runs import GOALS_PER_TASK, Scores
+from ..common.tables import Estimate, Table
+from .problem import SUITES, Goals, Problem, meta_rl
+from .reference_agents import Reference, with_stock_observations
 
-from cleanmeta import template
-
-from ..common.tables import Cell, Estimate, Table
-from .environments import Simulator, TaskSet
-
-Scores = dict[str, dict[str, Any]]  # by the agent's label
-
-
-class Trial(NamedTuple):
-    episodes: int
-    scored: int  # the last ones
-    official: bool  # those give no rewards
-    wipe_memory: bool
+OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the scored episodes give no rewards
+OFFICIAL_GOALS = 40
+Entries = dict[str, dict[str, Any]]  # by the agent's label
 
 
-def score(
-    label: str, agent: Any, simulator: Simulator, tasks: TaskSet, goals: int, horizon: int, trial: Trial | None = None
-) -> dict[str, Any]:
-    """One episode on each goal, or for a meta-RL agent a trial."""
-    steps = math.ceil(len(tasks.names) * goals / template.EVAL_ROWS) * horizon * (trial.episodes if trial else 1)
-    with (
-        simulator.envs(tasks, template.EVAL_ROWS, restartable=bool(trial and trial.official)) as envs,
-        tqdm(desc=label, total=steps, leave=False, disable=None) as bar,
-    ):
-        if not trial:
-            return template.evaluate(agent, envs, tasks.names, goals, horizon, bar.update)
-        places, size = {name: place for place, name in enumerate(tasks.names)}, (goals, horizon, trial.episodes, trial.scored)
-        scores = template.evaluate_trials(agent, envs, places, *size, bar.update, trial.official, trial.wipe_memory)
-    protocol = template.protocol_name(*size, simulator.shows_goal, trial.official)
-    return scores | {"protocol": protocol + ("/memory-wiped" if trial.wipe_memory else "")}
+def describe_training(problem: Problem, goals: Goals, count: int, split: str, options: Any) -> list[str]:
+    """With what the run or an ancestor trained on, among tasks and goals that a reader would take to be unseen."""
+    config, run = problem.config, problem.config.run
+    notes, seen = [*config.conditions(), f"preset {config.preset_summary()}"], run.trained_tasks() & goals.keys()
+    if problem.is_meta_rl and (options.tasks or (split == "test" and seen and run.test_tasks != run.train_tasks)):
+        notes.append(f"trained on {len(seen)} of these {len(goals)} tasks")
+    is_own_seed = options.goal_seed == config.goal_seed
+    if (split == "test" or not is_own_seed) and (repeats := problem.trained_on(goals, count)):
+        if split == "test" and not (is_own_seed and config.benchmark in SUITES):  # a suite's own test is only labelled
+            raise UserError(f"the run or an ancestor trained on {repeats} of these test goals; give a distant --goal-seed")
+        notes.append(f"trained on {repeats} of these goals")
+    return notes
 
 
-def are_scores(content: dict[str, Any]) -> bool:
-    keys = {"success", "by_task", "protocol", "goal_seed"}
-    return bool(content) and all(isinstance(entry, dict) and keys <= entry.keys() for entry in content.values())
+def score(name: str, policy: Any, problem: Problem, goals: Goals, count: int, options: Any) -> dict[str, Any]:
+    if policy is None:
+        with problem.envs(partial(with_stock_observations, problem.script.make_env), show_goal=True) as envs:
+            return simulator.evaluate(Reference(name), envs, goals, count, options.episode_length)
+    with problem.envs() as envs:
+        if not problem.is_meta_rl:
+            return simulator.evaluate(policy, envs, goals, count, options.episode_length)
+        trial: Any = OFFICIAL if options.protocol == "official" else {"episodes": problem.trial}
+        entry = meta_rl.evaluate(policy, envs, goals, count, options.episode_length, **trial, wipe_memory=options.wipe_memory)
+    return entry | {"protocol": entry["protocol"] + ("/memory-wiped" if options.wipe_memory else "")}
 
 
-def print_scores(scores: Scores) -> None:
-    tasks = dict.fromkeys(task for entry in scores.values() for task in entry["by_task"])
-    by_task: list[list[Cell]] = [
-        [task, *(Estimate(entry["by_task"][task]) if task in entry["by_task"] else None for entry in scores.values())]
-        for task in tasks
-    ]
-    print(Table(["Task", *(f"{label} (%)" for label in scores)], by_task).terminal())
-    if trials := {label: entry["by_episode"] for label, entry in scores.items() if "by_episode" in entry}:
-        episodes = zip(itertools.count(1), *trials.values())
-        by_episode: list[list[Cell]] = [[number, *map(Estimate, rates)] for number, *rates in episodes]
-        print(Table(["Episode", *(f"{label} (%)" for label in trials)], by_episode).terminal())
-    overall: list[list[Cell]] = []
-    for label, entry in scores.items():
+def score_split(split: str, policies: dict[str, Any], problem: Problem, options: Any) -> Entries:
+    config, goals = problem.config, problem.goals(options.tasks, options.goal_seed, split)
+    count = options.goals or (OFFICIAL_GOALS if options.protocol == "official" else GOALS_PER_TASK)
+    if "expert" in options.reference and (unknown := goals.keys() - set(SUITES["mt50"])):
+        raise UserError(f"Meta-World has no scripted expert for {min(unknown)}; leave it out of --tasks")
+    training = describe_training(problem, goals, count, split, options) if policies else []
+    scoring = [f"scored in {problem.environment}"] if problem.environment else []
+    scoring += [f"scored with {name}={value}" for name, value in problem.overrides.items()]
+    result = read_object(options.run / RESULT) if policies and (options.run / RESULT).exists() else {}
+    about = {"run": options.run, "run_id": config.run.id, "env_steps": result.get("env_steps"), "settings": problem.overrides}
+    entries, unseen = {}, [task for task in goals if task not in config.run.trained_tasks()]
+    for name in dict.fromkeys([*policies, *options.reference]):
+        label = f"{name} {split}" if problem.is_meta_rl else name
+        conditions = [note for note in training if name in policies or note.endswith("rewards")] + scoring
+        entry = entries[label] = score(name, policies.get(name), problem, goals, count, options)
+        entry |= about | {"goal_seed": options.goal_seed, "conditions": conditions}
+        if options.tasks:
+            entry["protocol"] += "/chosen-tasks"
+        elif split == "test" and 0 < len(unseen) < len(goals):
+            returns = {task: entry["return_by_task"][task] for task in unseen}
+            part = entry | Scores(**entry).restricted(unseen).model_dump(include=set(entry))
+            entries[f"{label}, unseen tasks only"] = part | {
+                "return": round(fmean(returns.values()), 2),
+                "return_by_task": returns,
+            }
+    return entries
+
+
+def print_scores(entries: Entries) -> None:
+    print_rates("Task", {f"{label} (%)": entry["by_task"] for label, entry in entries.items()})
+    print_rates(
+        "Episode", {f"{label} (%)": dict(enumerate(entry.get("by_episode", []), 1)) for label, entry in entries.items()}
+    )
+    table = Table(["Agent", "Success (%)", "Return", "Goal seed", "Protocol", "Conditions"], [])
+    for label, entry in entries.items():
         conditions = "; ".join(entry["conditions"])
-        overall.append(
+        table.rows.append(
             [label, Estimate(entry["success"]), entry["return"], str(entry["goal_seed"]), entry["protocol"], conditions]
         )
-    print(Table(["Agent", "Success (%)", "Return", "Goal seed", "Protocol", "Conditions"], overall).terminal(), end="")
+    print(table.terminal(), end="")
