@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed baselines
+.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed gpu-check baselines
 
 $(READY): requirements.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
@@ -51,3 +51,6 @@ baselines: $(READY)
 
 speed: $(READY)
 	$(BIN)/python benchmark/speed.py $(ARGS)
+
+gpu-check: $(READY)
+	$(BIN)/python benchmark/gpu_check.py

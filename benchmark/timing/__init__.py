@@ -1,1 +1,1 @@
-"""Behind speed.py: timing simulation, training and updates."""
+"""Behind speed.py and gpu_check.py: timing simulation and training."""

@@ -1,93 +1,61 @@
-"""Speed, core use and memory of a training command, watched from outside."""
+"""The speed and memory of a command, watched from outside."""
 
-import itertools
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
 
-import numpy as np
 import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ..common.errors import UserError
+from ..common.scripts import BUNDLED
 
-WRAPPED_MAKE_ENV = """
-bare_make_env = make_env
-make_env = lambda *arguments: gymnasium.Wrapper(bare_make_env(*arguments))
-"""
-
-
-class Training(NamedTuple):
-    seconds_to_first_step: float
-    steps_per_second: float
-    busy_cores: float
-    peak_bytes: int  # of all processes, replay included
+ROOT = BUNDLED["template"].parents[1]
+NO_EVALUATION = ["--eval-every", 0, "--final-eval-goals", 1, "--eval-episode-length", 1]
 
 
-def memory_bytes(process: psutil.Process) -> int:
-    """The proportional set size. Only Linux has it; the unique set size leaves shared pages out."""
-    memory = process.memory_full_info()
-    return getattr(memory, "pss", memory.uss)
+def watch(arguments: list, cores: int = 0, time_limit: float = float("inf")) -> tuple[float, float]:
+    """Runs Python, pinned to `cores` if given. Returns the seconds to its exit, and the peak GB of all its processes."""
+    command = [sys.executable, *map(str, arguments)]
+    started, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile() as log, psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=ROOT) as process:
+        if cores and hasattr(process, "cpu_affinity"):  # macOS has none
+            process.cpu_affinity(process.cpu_affinity()[:cores])
+        while not psutil.wait_procs([process], timeout=1)[0]:
+            with suppress(psutil.Error):  # only Linux has the proportional set size
+                sizes = [member.memory_full_info() for member in [process, *process.children(recursive=True)]]
+                peak = max(peak, sum(getattr(size, "pss", size.uss) for size in sizes))
+            if time.perf_counter() - started > time_limit:
+                process.kill()
+                raise UserError(f"{' '.join(command)}\ntook more than {time_limit:g} s")
+        if process.returncode:
+            log.seek(0)
+            last_words = log.read()[-1000:].decode(errors="replace")
+            raise UserError(f"{' '.join(command)} ended with exit code {process.returncode}:\n{last_words}")
+    return time.perf_counter() - started, peak / 1e9
 
 
-def watch_training(script: Path, flags: list[str]) -> Training:
-    """Runs the command. Rates cover its second half, when it is learning and most resets are cached."""
+def train(arguments: list, cores: int = 0, time_limit: float = float("inf")) -> tuple[float, float]:
+    """Steps per second in the second half of a run, when it is learning, and the peak GB."""
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, str(script), *flags, "--eval-every", "0", "--run-dir", folder]
-        command += ["--final-eval-goals", "1", "--eval-episode-length", "1"]
-        started = time.time()
-        with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace") as process:
-            assert process.stdout
-            opening = "".join(itertools.takewhile(lambda line: not line.startswith("step "), process.stdout))
-            first_step, samples, peak = time.time() - started, [], 0
-            while process.poll() is None:
-                with suppress(psutil.Error):
-                    family = [parent := psutil.Process(process.pid), *parent.children(recursive=True)]
-                    samples.append((time.time(), sum(sum(member.cpu_times()[:2]) for member in family)))
-                    if len(samples) % 20 == 1:  # slow to read
-                        peak = max(peak, sum(map(memory_bytes, family)))
-                time.sleep(0.25)
-            if process.returncode:
-                raise UserError(f"{' '.join(command)} failed:\n{(opening + process.stdout.read())[-1000:]}")
+        _, memory = watch([*arguments, *NO_EVALUATION, "--run-dir", folder], cores, time_limit)
         rounds = EventAccumulator(folder).Reload().Scalars("charts/SPS")
     first, last = rounds[len(rounds) // 2 - 1], rounds[-1]
-    times, cpu_seconds = np.array(samples).T
-    busy = np.diff(np.interp([first.wall_time, last.wall_time], times, np.maximum.accumulate(cpu_seconds))).item()
-    seconds = last.wall_time - first.wall_time
-    return Training(first_step, (last.step - first.step) / seconds, busy / seconds, peak)
+    return (last.step - first.step) / (last.wall_time - first.wall_time), memory
 
 
-def command_seconds(script: Path, flags: Sequence[str] = ()) -> float:
-    """From start to exit, with the script's own budget and evaluations."""
-    with tempfile.TemporaryDirectory() as folder:
-        command, started = [sys.executable, str(script), *flags, "--device", "cpu", "--run-dir", folder], time.perf_counter()
-        process = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, errors="replace")
-        if process.returncode:
-            raise UserError(f"{' '.join(command)} failed:\n{process.stdout[-1000:]}")
-        return time.perf_counter() - started
-
-
-def speeds_in_turns(scripts: list[Path], flags: list[str], turns: int) -> list[float]:
-    """Steps per second of each script. The order reverses each turn, so that a drift of the host falls on all alike."""
-    speeds: list[list[float]] = [[] for _ in scripts]
-    order = list(range(len(scripts)))
+def train_in_turns(programs: list[list], flags: list, cores: int, turns: int) -> list[tuple[float, float]]:
+    """Each one's mean speed and peak GB. The order reverses each turn, so that a drift of the host falls on all alike."""
+    speeds: list[list[float]] = [[] for _ in programs]
+    peaks, order = [0.0] * len(programs), list(range(len(programs)))
     for _ in range(turns):
         for index in order:
-            speeds[index].append(watch_training(scripts[index], flags).steps_per_second)
-            print(f"  {scripts[index]}: {speeds[index][-1]:,.0f} steps/s", flush=True)
+            speed, memory = train([*programs[index], *flags, "--device", "cpu", "--num-workers", cores - 1], cores)
+            print(f"  {programs[index][-1]}: {speed:,.0f} steps/s", flush=True)
+            speeds[index].append(speed)
+            peaks[index] = max(peaks[index], memory)
         order.reverse()
-    return [statistics.harmonic_mean(values) for values in speeds]
-
-
-def wrapped_copy(script: Path, folder: Path) -> Path:
-    """The script, with a wrapper that does nothing around what its make_env returns."""
-    definitions, guard, call = script.read_text(encoding="utf-8").rpartition('if __name__ == "__main__":')
-    copy = folder / f"wrapped_{script.name}"
-    copy.write_text(definitions + WRAPPED_MAKE_ENV + guard + call, encoding="utf-8")
-    return copy
+    return list(zip(map(statistics.harmonic_mean, speeds), peaks, strict=True))
