@@ -1,10 +1,8 @@
 """Multi-task PPO on Meta-World, in one file. Documentation: docs/mtppo.md.
 
     python cleanmeta/mtppo_mt.py --benchmark mt10
-    python cleanmeta/mtppo_mt.py --benchmark mt50 --preset reference --device cuda --compile
 
-Training goes in rounds. A round plays one episode in every environment, learns from those episodes and drops them.
-Every batch is (tasks, rows, ...). All that shapes learning comes first, and ends with `train`.
+A round plays an episode in every environment, learns from them and drops them. What shapes learning ends with `train`.
 """
 
 import copy
@@ -54,7 +52,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Args", "advantages", "load_agent", "main", "make_env", "parse_args", "policy_loss", "train", "training_env"]
-__all__ += ["value_loss"]
+__all__ += ["NETWORK_SETTINGS", "value_loss"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -120,8 +118,6 @@ class Args(Settings):
     wandb_project_name: Text = "cleanmeta"  # the Weights & Biases project
     wandb_entity: Text | None = None  # the Weights & Biases team
     # --- end ---
-
-    # Data and networks
     features: Literal["relative", "raw"] = "relative"  # scaled relative positions and movements, or the observation
     whiten: bool = False  # decorrelate the features, by the statistics of all that was collected
     action_repeat: Horizon = 3  # steps for which each action is held
@@ -131,13 +127,10 @@ class Args(Settings):
     value_layers: Annotated[tuple[Width, ...], Field(min_length=1, max_length=64)] = (256, 256)  # the value network's widths
     squash: bool = False  # bound actions by tanh, and not by clipping
     baseline: Literal["popart", "network", "linear"] = "popart"  # a value network with or without PopArt, or a regression
-
-    # Updates
     learning_rate: Positive = 2e-4  # Adam's learning rate
     anneal_lr: bool = False  # lower the learning rate linearly, to a tenth
     anneal_steps: Count | None = None  # the steps that annealing takes; by default the run's first budget
-    cool_down: tuple[CountOrZero, ...] = (1_000_000, 1_800_000)
-    """the steps between which the policy's rate and the entropy reward fall to a tenth; by default they follow the budget"""
+    cool_down: tuple[CountOrZero, ...] = ()  # first and last step of the policy's cool-down; by default it follows the budget
     gamma: Discount = 0.97  # the discount per environment step
     gae_lambda: Fraction = 0.8  # GAE's lambda, per action
     num_minibatches: Count = 8  # minibatches in an epoch; each has equal rows of every task
@@ -155,20 +148,16 @@ class Args(Settings):
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy stays frozen
 
     def model_post_init(self, _: Any) -> None:
-        for name, value in dependent_defaults(self).items():
-            if name not in self.model_fields_set or getattr(self, name) is None:
-                vars(self)[name] = value  # so that it still counts as not given
+        """Schedules follow the budget. A run records them, so an extension keeps them."""
+        budget, many_tasks = self.total_timesteps, len(self.tasks or SUITES.get(self.benchmark, ())) > 10
+        if self.preset == "fast" and "cool_down" not in self.model_fields_set:
+            vars(self)["cool_down"] = (budget * 3 // 4 if many_tasks else budget * 5 // 9), budget  # it still counts as unset
+        if self.anneal_lr and not self.anneal_steps:
+            vars(self)["anneal_steps"] = budget
 
 
 METHOD_SETTINGS: list[str] = []  # those that choose among a script's methods; reports name them
 NETWORK_SETTINGS = ["features", "whiten", "action_repeat", "network", "policy_layers", "value_layers", "squash", "baseline"]
-
-
-def dependent_defaults(args: Args) -> Record:
-    """The defaults that follow other settings. A run records them, so they stay as they are when it is extended."""
-    budget, many_tasks = args.total_timesteps, len(args.tasks or SUITES.get(args.benchmark, ())) > 10
-    start = budget * 3 // 4 if many_tasks else budget * 5 // 9
-    return dict(cool_down=(start, budget) if args.preset == "fast" else (), anneal_steps=budget if args.anneal_lr else None)
 
 
 def preset_settings(args: Args, num_tasks: int) -> Record:
@@ -260,7 +249,7 @@ class Whitening(nn.Module):
         return torch.cat([white, (3 * white).tanh()], -1)
 
 
-# --- shared: PPO's arithmetic ---
+# --- shared: PPO ---
 class Gaussian(NamedTuple):
     mean: Tensor  # (..., size)
     log_std: Tensor
@@ -281,34 +270,15 @@ def played_mean(values: Tensor, played: Tensor, over: tuple[int, ...] | None = N
     return (values * played).mean(over, keepdim=bool(over)) / played.mean(over, keepdim=bool(over)).clamp(min=1e-12)
 
 
-def played_var_mean(values: Tensor, played: Tensor, over: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    filled = torch.where(played > 0, values, played_mean(values, played, over))  # the filling adds no variance
-    variance, mean = torch.var_mean(filled, over, correction=0, keepdim=True)
-    return variance / played.mean(over, keepdim=True).clamp(min=1e-12), mean
-
-
 def advantages(rewards: Tensor, values: Tensor, discount: float, gae_lambda: float, played: Any = 1, alive: Any = 1) -> Tensor:
     """GAE from (..., steps) and (..., steps + 1). `alive` is 0 where a step terminated; a time limit still bootstraps."""
     errors = played * (rewards + discount * alive * values[..., 1:] - values[..., :-1])
-    sums = [torch.zeros_like(errors[..., 0])]
-    for error in errors.flip(-1).unbind(-1):
-        sums.append(error + discount * gae_lambda * sums[-1])
-    return torch.stack(sums[:0:-1], -1)
-
-
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
-    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
-    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
-
-
-def kl_and_clipfrac(log_ratio: Tensor, played: Tensor, clip_coef: float) -> Tensor:
-    change = log_ratio.clamp(max=20).expm1()
-    return torch.stack([played_mean(change - log_ratio, played), played_mean(change.abs() > clip_coef, played)])
+    for step in reversed(range(errors.shape[-1] - 1)):
+        errors[..., step] += discount * gae_lambda * errors[..., step + 1]
+    return errors
 
 
 # --- end ---
-
-# Networks. Their `obs` is the output of `extract_features`.
 
 
 def mlp(inputs: int, widths: Sequence[int], outputs: int, args: Args) -> nn.Sequential:
@@ -326,30 +296,23 @@ def mlp(inputs: int, widths: Sequence[int], outputs: int, args: Args) -> nn.Sequ
 
 
 def count_inputs(args: Args) -> int:
-    """The inputs of a network that come before the task's one-hot."""
-    return count_features(args) * (2 if args.whiten else 1)
-
-
-class Inputs(nn.Module):
-    """What both networks see: the features and the task's one-hot, doubled beside scaled features lest they drown it."""
-
-    def __init__(self, num_tasks: int, args: Args) -> None:
-        super().__init__()
-        scale = 2 if args.features == "relative" or args.whiten else 1
-        self.whitening: Any = Whitening(count_features(args)) if args.whiten else nn.Identity()
-        self.codes = nn.Buffer(scale * torch.eye(num_tasks), persistent=False)
-
-    def forward(self, obs: Tensor, task: Tensor) -> Tensor:
-        return torch.cat([self.whitening(obs), self.codes[task].expand(*obs.shape[:-1], -1)], -1)
+    return count_features(args) * (2 if args.whiten else 1)  # those before the task's one-hot
 
 
 class Policy(nn.Module):
-    """A Gaussian over actions before they are bounded. Calling it gives the bounded mean."""
+    """A Gaussian over unbounded actions. `obs` is the output of `extract_features`. Calling it gives the bounded mean."""
 
     def __init__(self, num_tasks: int, args: Args) -> None:
         super().__init__()
-        self.args, self.inputs = args, Inputs(num_tasks, args)
+        self.args = args
+        scale = 2 if args.features == "relative" or args.whiten else 1
+        self.codes = nn.Buffer(scale * torch.eye(num_tasks), persistent=False)  # doubled lest scaled features drown them
+        self.inputs: Any = nn.ModuleDict({"whitening": Whitening(count_features(args)) if args.whiten else nn.Identity()})
         self.net = mlp(count_inputs(args) + num_tasks, args.policy_layers, 2 * ACTION_DIM, args)
+
+    def encode(self, obs: Tensor, task: Tensor) -> Tensor:
+        """The inputs of both networks: the features, then the task's one-hot."""
+        return torch.cat([self.inputs.whitening(obs), self.codes[task].expand(*obs.shape[:-1], -1)], -1)
 
     def actions(self, inputs: Tensor) -> Gaussian:
         mean, log_std = self.net(inputs).to(inputs.dtype).chunk(2, -1)
@@ -361,7 +324,7 @@ class Policy(nn.Module):
         return action.tanh() if self.args.squash else action.clamp(-1, 1)
 
     def forward(self, obs: Tensor, task: Tensor) -> Tensor:
-        return self.bounded(self.actions(self.inputs(obs, task)).mean)
+        return self.bounded(self.actions(self.encode(obs, task)).mean)
 
 
 class ValueNetwork(nn.Module):
@@ -375,7 +338,7 @@ class ValueNetwork(nn.Module):
         self.bias = nn.Parameter(torch.zeros(heads, 1))
         self.mean, self.std = nn.Buffer(torch.zeros(heads, 1)), nn.Buffer(torch.ones(heads, 1))
 
-    def forward(self, inputs: Tensor, time: Tensor) -> Tensor:
+    def forward(self, inputs: Tensor, time: Tensor | None = None) -> Tensor:
         return ((self.trunk(inputs) @ self.weight.mT)[..., 0].float() + self.bias) * self.std + self.mean
 
     def rescale(self, returns: Tensor, played: Tensor) -> None:
@@ -403,11 +366,11 @@ class LinearBaseline(nn.Module):
     def forward(self, inputs: Tensor, time: Tensor) -> Tensor:
         return (self.terms(inputs, time) @ self.weights)[..., 0].float()
 
-    def fit(self, batch: "Batch") -> None:
-        terms = self.terms(batch.inputs, batch.time) * batch.played[..., None]
+    def fit(self, inputs: Tensor, time: Tensor, returns: Tensor, played: Tensor) -> None:
+        terms = self.terms(inputs, time) * played[..., None]
         gram = terms.mT @ terms + 1e-5 * torch.eye(terms.shape[2], device=terms.device)
-        fitted = torch.linalg.solve_ex(gram, terms.mT @ batch.value_target[..., None].double())[0]
-        self.weights[:] = torch.where(batch.played.any(1)[:, None, None], fitted, self.weights)
+        fitted = torch.linalg.solve_ex(gram, terms.mT @ returns[..., None].double())[0]
+        self.weights[:] = torch.where(played.any(1)[:, None, None], fitted, self.weights)
 
 
 def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
@@ -418,61 +381,33 @@ def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
 
 
 class Batch(NamedTuple):
-    """Equal rows of every task: each field begins with (tasks, rows)."""
-
-    inputs: Tensor  # as `Inputs` gives them
-    time: Tensor  # steps since the episode's start
-    action: Tensor  # 4: before it was bounded
-    log_prob: Tensor
+    inputs: Tensor  # (tasks, rows, inputs)
+    action: Tensor  # (tasks, rows, 4) before it was bounded
+    log_prob: Tensor  # (tasks, rows), as are the rest
     value: Tensor  # before this rollout's updates
     advantage: Tensor
     value_target: Tensor
     played: Tensor  # 1, or 0 after an early end
 
 
-class Rollout:
-    """Steps on the training device. Its tensors begin with (tasks, episodes, steps), and change only in place."""
-
-    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
-        self.args, self.length = args, math.ceil((args.num_steps or args.episode_length) / args.action_repeat)  # in actions
-        self.rows = args.envs_per_task * self.length
-        features, inputs = count_features(args), count_inputs(args) + num_tasks
-        check_memory(4 * num_tasks * self.rows * (features + 3 * inputs + 12), device, "--envs-per-task")
-        zeros = functools.partial(torch.zeros, num_tasks, args.envs_per_task, device=device)
-        self.obs, self.inputs = zeros(self.length + 1, features), zeros(self.length + 1, inputs)  # one more, to bootstrap from
-        self.time, self.value = zeros(self.length + 1), zeros(self.length + 1)
-        self.action = zeros(self.length, ACTION_DIM)
-        self.reward, self.log_prob, self.advantage, self.value_target = (zeros(self.length) for _ in range(4))
-        self.played, self.alive = zeros(self.length) + 1, zeros(self.length) + 1
-        self.task = torch.arange(num_tasks, device=device)[:, None]
-
-    def store(self, step: int, **rows: ndarray) -> None:
-        for name, values in rows.items():
-            getattr(self, name)[:, :, step] = torch.from_numpy(values).unflatten(0, self.obs.shape[:2])
-
-    def batch(self, rows: Tensor) -> Batch:
-        """`rows` is (tasks, rows), and numbers each task's actions, episode by episode."""
-        return Batch(*(getattr(self, name)[self.task, rows // self.length, rows % self.length] for name in Batch._fields))
-
-
-# Losses. Each gives one value per sample, (tasks, rows). To weight tasks, multiply it by weights[:, None].
-
-
 def standardised(values: Tensor, played: Tensor, over: tuple[int, ...]) -> Tensor:
-    variance, mean = played_var_mean(values, played, over)
-    return played * (values - mean) / (variance + 1e-8).sqrt()
+    filled = torch.where(played > 0, values, played_mean(values, played, over))  # the filling adds no variance
+    variance, mean = torch.var_mean(filled, over, correction=0, keepdim=True)
+    return played * (values - mean) / (variance / played.mean(over, keepdim=True).clamp(min=1e-12) + 1e-8).sqrt()
 
 
 def policy_loss(policy: Policy, batch: Batch, clip_coef: float, ent_coef: float) -> tuple[Tensor, Tensor]:
-    """PPO's clipped loss less the entropy bonus, and the log probability ratios."""
+    """PPO's clipped loss less the entropy bonus, and the log probability ratios. Both are (tasks, rows)."""
     actions = policy.actions(batch.inputs)
     log_ratio = actions.log_prob(batch.action) - batch.log_prob  # the slope of a tanh would cancel
-    return -clipped_surrogate(log_ratio, batch.advantage, clip_coef) - ent_coef * actions.entropy(), log_ratio.detach()
+    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
+    surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
+    return -surrogate - ent_coef * actions.entropy(), log_ratio.detach()
 
 
 def value_loss(baseline: ValueNetwork, batch: Batch, clip_coef: float | None = None) -> Tensor:
-    """Half the squared error, in the network's units. With `clip_coef`, a value gains nothing by moving further."""
-    error = (baseline(batch.inputs, batch.time) - batch.value_target) / baseline.std
+    """Half the squared error (tasks, rows), in the network's units. With `clip_coef`, a value gains nothing by moving more."""
+    error = (baseline(batch.inputs) - batch.value_target) / baseline.std
     if clip_coef is None:
         return error.square() / 2
     first_error = (batch.value - batch.value_target) / baseline.std
@@ -482,9 +417,9 @@ def value_loss(baseline: ValueNetwork, batch: Batch, clip_coef: float | None = N
 class Learner(nn.Module):
     """The networks, their optimiser, and what is done with a rollout."""
 
-    def __init__(self, num_tasks: int, args: Args, rollout: Rollout, device: torch.device) -> None:
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.args, self.rollout, self.policy = args, rollout, Policy(num_tasks, args)
+        self.args, self.policy = args, Policy(num_tasks, args)
         self.baseline: Any = LinearBaseline(num_tasks, args) if args.baseline == "linear" else ValueNetwork(num_tasks, args)
         self.average = copy.deepcopy(self.policy).requires_grad_(False) if args.average_over > 1 else None
         self.to(device)
@@ -495,85 +430,91 @@ class Learner(nn.Module):
         self.losses = accelerated(self._losses, args, device)
         self.old_actions = accelerated(self.policy.actions, args.model_copy(update={"compile": False}), device)  # for --amp
         self.update = CudaGraphed(self._update) if graphed else self._update
-        self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
+        self.task = torch.arange(num_tasks, device=device)[:, None]
+        self.minibatch: Any = None  # once made, it changes only in place
         self.latest = torch.zeros(4, device=device)  # figures to log; read once a rollout, because reading waits for the GPU
 
-    def schedule(self, env_steps: int, thawed: float) -> float:
+    def schedule(self, env_steps: int, rounds: int) -> float:
         """Sets the learning rates, and returns that of a policy that is not frozen."""
-        self.thawed, self.cooling, rate = thawed, cooling(self.args, env_steps), self.args.learning_rate
-        if self.args.anneal_steps:
-            rate *= 1 - 0.9 * min(env_steps / self.args.anneal_steps, 1)
-        for group, share in zip(self.optimizer.param_groups, (thawed * self.cooling, 1), strict=False):
+        args = self.args
+        self.cooling = float(np.interp(env_steps, args.cool_down, (1, 0.1))) if args.cool_down else 1.0
+        self.thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
+        rate = args.learning_rate * (1 - 0.9 * min(env_steps / args.anneal_steps, 1) if args.anneal_steps else 1)
+        for group, share in zip(self.optimizer.param_groups, (self.thawed * self.cooling, 1), strict=False):
             set_rate(group, share * rate)
         return rate * self.cooling
 
-    def estimate(self, gae_lambda: float) -> Tensor:
-        """Fills the rollout's values and value targets, and returns the advantages."""
-        args, rollout = self.args, self.rollout
-        rewards = rollout.reward - (args.ent_coef * self.cooling if args.entropy_in == "reward" else 0) * rollout.log_prob
-        for episode in range(args.envs_per_task):  # one at a time, which bounds the memory of the hidden layers
-            rollout.value[:, episode] = self.baseline(rollout.inputs[:, episode], rollout.time[:, episode])
-        discount = args.gamma**args.action_repeat
-        advantage = advantages(rewards, rollout.value, discount, gae_lambda, rollout.played, rollout.alive)
-        rollout.value_target[:] = rollout.value[..., :-1] + advantage
-        return advantage
-
     @torch.no_grad()
-    def assess(self) -> Tensors:
-        """Fills the rollout's inputs, log-probabilities, advantages and value targets. Returns figures to log."""
-        args, rollout, played = self.args, self.rollout, self.rollout.played
-        rollout.inputs[:] = self.policy.inputs(rollout.obs, rollout.task[..., None])
-        parts = [self.old_actions(inputs[:, :-1]) for inputs in rollout.inputs.unbind(1)]
+    def assess(self, rollout: Tensors) -> tuple[Batch, Tensors]:
+        """The rollout with its log-probabilities, advantages and value targets, and figures to log."""
+        args, time, played = self.args, rollout["time"], rollout["played"]
+        inputs = self.policy.encode(rollout["obs"], self.task[..., None])
+        episodes = range(args.envs_per_task)  # one at a time, which bounds the memory of the hidden layers
+        parts = [self.old_actions(inputs[:, episode, :-1]) for episode in episodes]
         actions = Gaussian(*(torch.stack(values, 1) for values in zip(*parts, strict=True)))
-        rollout.log_prob[:] = actions.log_prob(rollout.action)
-        if args.baseline == "linear":  # fitted to this rollout's returns; its last fit continues them past a time limit
-            self.estimate(1.0)
-            self.baseline.fit(rollout.batch(torch.arange(rollout.rows, device=played.device)))
-        advantage = self.estimate(args.gae_lambda)
-        by_task = args.norm_adv and args.norm_adv_over == "task"
-        rollout.advantage[:] = standardised(advantage, played, (1, 2)) if by_task else advantage
-        if args.baseline == "popart":
-            self.baseline.rescale(rollout.value_target.flatten(1), played.flatten(1))
-        left, whole = (played_var_mean(values, played, (1, 2))[0].flatten() for values in (advantage, rollout.value_target))
-        explained = played_mean(1 - left / (whole + 1e-8), played.amax((1, 2)))
-        return {"losses/entropy": played_mean(actions.entropy(), played), "losses/explained_variance": explained}
+        log_prob = actions.log_prob(rollout["action"])
+        rewards = rollout["reward"] - (args.ent_coef * self.cooling if args.entropy_in == "reward" else 0) * log_prob
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+        def estimate(gae_lambda: float) -> tuple[Tensor, Tensor]:
+            values = torch.stack([self.baseline(inputs[:, episode], time[:, episode]) for episode in episodes], 1)
+            discount = args.gamma**args.action_repeat
+            return values[..., :-1], advantages(rewards, values, discount, gae_lambda, played, rollout["alive"])
+
+        if args.baseline == "linear":  # fitted to this rollout's returns; its last fit continues them past a time limit
+            returns = torch.add(*estimate(1.0))
+            self.baseline.fit(*(part.flatten(1, 2) for part in (inputs[:, :, :-1], time[..., :-1], returns, played)))
+        value, advantage = estimate(args.gae_lambda)
+        target = value + advantage
+        if args.baseline == "popart":
+            self.baseline.rescale(target.flatten(1), played.flatten(1))
+        spreads = [played_mean((x - played_mean(x, played, (1, 2))).square(), played, (1, 2)) for x in (advantage, target)]
+        explained = played_mean(1 - spreads[0] / (spreads[1] + 1e-8), played.amax((1, 2), keepdim=True))
+        if args.norm_adv and args.norm_adv_over == "task":
+            advantage = standardised(advantage, played, (1, 2))
+        fields = inputs[:, :, :-1], rollout["action"], log_prob, value, advantage, target, played
+        figures = {"losses/entropy": played_mean(actions.entropy(), played), "losses/explained_variance": explained}
+        return Batch(*(field.flatten(1, 2) for field in fields)), figures
+
+    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
         args = self.args
         if args.norm_adv and args.norm_adv_over == "minibatch":
             batch = batch._replace(advantage=standardised(batch.advantage, batch.played, (0, 1)))
         policy, log_ratio = policy_loss(self.policy, batch, args.clip_coef, args.ent_coef if args.entropy_in == "loss" else 0)
         value_clip = args.clip_coef if args.clip_vloss else None
         value = torch.zeros_like(policy) if args.baseline == "linear" else value_loss(self.baseline, batch, value_clip)
-        return torch.stack([played_mean(policy, batch.played), played_mean(value, batch.played)]), log_ratio
+        return policy, value, log_ratio  # to weight tasks, multiply the losses by weights[:, None]
 
     def _update(self) -> None:
-        batch = self.rollout.batch(self.rows)
-        losses, log_ratio = self.losses(batch)
+        policy, value, log_ratio = self.losses(self.minibatch)
+        change = log_ratio.clamp(max=20).expm1()
+        per_sample = policy, value, change - log_ratio, change.abs() > self.args.clip_coef
+        means = torch.stack([played_mean(values, self.minibatch.played) for values in per_sample])
         self.optimizer.zero_grad()
-        (losses[0] + self.args.vf_coef * losses[1]).backward()
+        (means[0] + self.args.vf_coef * means[1]).backward()
         for group in self.optimizer.param_groups:
             nn.utils.clip_grad_norm_(group["params"], self.args.max_grad_norm or math.inf)
         self.optimizer.step()
-        self.latest[:] = torch.cat([losses.detach(), kl_and_clipfrac(log_ratio, batch.played, self.args.clip_coef)])
+        self.latest[:] = means.detach()
 
-    def learn(self, poll: Callable[[], None]) -> Record:
-        args, rollout, whitening = self.args, self.rollout, self.policy.inputs.whitening
-        seen = torch.cat([rollout.played[..., :1], rollout.played], 2) > 0  # the observations before and after played steps
+    def learn(self, rollout: Tensors, poll: Callable) -> Record:
+        args, whitening = self.args, self.policy.inputs.whitening
+        seen = torch.cat([rollout["played"][..., :1], rollout["played"]], 2) > 0  # observations before and after played steps
         is_first = args.whiten and not whitening.count.item()
         if is_first:  # the untrained policy hardly looks at its inputs, so they may change under it
-            whitening.track(rollout.obs[seen])
-        figures = self.assess()
+            whitening.track(rollout["obs"][seen])
+        batch, figures = self.assess(rollout)
         for _ in range(args.update_epochs):
-            order = torch.rand(len(self.rows), rollout.rows, device=self.rows.device).argsort(1)
-            for rows in order.split(self.rows.shape[1], 1)[: args.num_minibatches]:
-                self.rows[:] = rows
+            order = torch.rand_like(batch.played).argsort(1)
+            for rows in order.split(order.shape[1] // args.num_minibatches, 1)[: args.num_minibatches]:
+                minibatch = Batch(*(field[self.task, rows] for field in batch))
+                self.minibatch = self.minibatch or minibatch
+                torch._foreach_copy_(self.minibatch, minibatch)
                 self.update()
                 poll()
             if args.target_kl and self.latest[2].item() > args.target_kl:
                 break
         if args.whiten and not is_first and self.thawed == 1:  # new statistics would change a frozen policy
-            whitening.track(rollout.obs[seen])
+            whitening.track(rollout["obs"][seen])
         tags = "losses/policy_loss", "losses/value_loss", "losses/approx_kl", "losses/clipfrac"
         return figures | dict(zip(tags, self.latest.tolist(), strict=True))
 
@@ -584,96 +525,61 @@ class Learner(nn.Module):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
 
 
-# Training
-
-
-# --- shared: PPO's schedules ---
-def cooling(args: Args, env_steps: int) -> float:
-    """The share of the policy's rate and of the entropy reward that is left. At their full size, solved tasks come and go."""
-    return float(np.interp(env_steps, args.cool_down, (1.0, 0.1))) if args.cool_down else 1.0
-
-
-def thawing(args: Args, rounds: int) -> float:
-    """The share of its learning rate that the policy gets. An inherited one waits for its baseline, then speeds up."""
-    return min(max((rounds + 1) / args.frozen_rounds - 1, 0.0), 1.0) if args.init_from and args.frozen_rounds else 1.0
-
-
-@torch.no_grad()
-def move_average(average: nn.Module, policy: nn.Module, args: Args, rounds: int) -> None:
-    """Each round shakes the policy a little, and an average cancels that."""
-    span = 1 + (args.average_over - 1) * min(rounds / 50, 1)  # a young policy improves too fast for more
-    for averaged, weight in zip(average.parameters(), policy.parameters(), strict=True):
-        averaged.lerp_(weight, 1 / span)
-
-
-def free_schedule(run: "Run", name: str) -> None:
-    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
-    args, is_free = run.args, getattr(run.args, name) == dependent_defaults(run.args)[name]
-    if has_trained(run.folder):
-        own = own_settings(run.folder)
-        has_steps_left = args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
-        was_usual = name not in read_config(run.folder)["run"]["departures"]
-        is_free = was_usual if getattr(args, name) == own[name] else has_steps_left
-    if is_free:
-        FREE_SETTINGS.add(name)
-        run.callback(FREE_SETTINGS.remove, name)
-
-
-def count_steps(run: "Run") -> dict[str, int]:
-    """Each task's steps up to the end of this round, by their tags."""
-    counts = {f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) for name in run.task_names}
-    for name, steps in zip(run.tasks, run.envs.steps, strict=True):
-        counts[f"steps/{name}"] += steps
-    return counts
-
-
-# --- end ---
-
-
 def make_agent(weights: Record, args: Args) -> "Agent":
     policy = Policy(len(task_names(args)), args)
     policy.load_state_dict(weights["policy"])
     return Agent(policy, args)
 
 
-def check_settings(args: Args, rollout: Rollout) -> None:
-    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
-        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
-    steps = args.num_steps or args.episode_length
-    if args.episode_length % steps or (steps < args.episode_length and steps % args.action_repeat):
-        rule = f"divide --episode-length ({args.episode_length}) into whole actions of {args.action_repeat} steps"
-        raise Refusal(f"--num-steps must {rule}; for a larger rollout, raise --envs-per-task")
-    if args.num_minibatches > rollout.rows:
-        raise Refusal(f"each minibatch needs a row of every task: lower --num-minibatches to {rollout.rows} or less")
-    usual = with_preset(args.model_dump(include={"benchmark", "tasks", "preset"}))
-    needs = [("anneal_steps", args.anneal_lr, "--anneal-lr"), ("norm_adv_over", args.norm_adv, "--norm-adv")]
-    needs += [(name, args.baseline != "linear", "a --baseline other than linear") for name in ("clip_vloss", "vf_coef")]
-    for name, is_met, need in needs:
-        if not is_met and getattr(args, name) != getattr(usual, name):
-            raise Refusal(f"{flag(name)} has no effect without {need}; add that, or leave it out")
-
-
 @torch.no_grad()
-def play_rollout(envs: "VectorEnv", policy: Policy, rollout: Rollout) -> None:
-    rollout.store(0, obs=extract_features(envs.obs, rollout.args.features), time=envs.steps)
-    for step in range(rollout.length):
-        actions = policy.actions(policy.inputs(rollout.obs[:, :, step], rollout.task))
-        rollout.action[:, :, step] = actions.at(torch.randn_like(actions.mean))
-        envs.step_async(policy.bounded(rollout.action[:, :, step].contiguous()).flatten(0, 1))
+def play_rollout(envs: "VectorEnv", policy: Policy, task: Tensor, length: int) -> Tensors:
+    """Each tensor begins with (tasks, episodes, steps). `obs` and `time` have one more step, to bootstrap from."""
+
+    def by_task(rows: ndarray) -> Tensor:
+        return torch.tensor(rows, dtype=torch.float32, device=task.device).unflatten(0, (len(task), -1))
+
+    steps = [{"obs": by_task(extract_features(envs.obs, policy.args.features)), "time": by_task(envs.steps)}]
+    for _ in range(length):
+        actions = policy.actions(policy.encode(steps[-1]["obs"], task))
+        steps[-1]["action"] = actions.at(torch.randn_like(actions.mean))
+        envs.step_async(policy.bounded(steps[-1]["action"]).flatten(0, 1))
         obs, reward = envs.step_wait()
-        rollout.store(step, reward=reward, played=envs.repeats > 0, alive=~envs.terminated)
-        rollout.store(step + 1, obs=extract_features(obs, rollout.args.features), time=envs.steps)
+        steps[-1].update(reward=by_task(reward), played=by_task(envs.repeats > 0), alive=by_task(~envs.terminated))
+        steps.append({"obs": by_task(extract_features(obs, policy.args.features)), "time": by_task(envs.steps)})
+    return {name: torch.stack([step[name] for step in steps if name in step], 2) for name in steps[0]}
+
+
+def free_schedule(run: "Run", name: str) -> None:
+    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
+    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
+    if has_trained(run.folder):
+        own = own_settings(run.folder)
+        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
+        was_usual = name not in read_config(run.folder)["run"]["departures"]
+        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
+    if is_free:
+        FREE_SETTINGS.add(name)
+        run.callback(FREE_SETTINGS.remove, name)
 
 
 def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args)
+    rollout_steps = args.num_steps or args.episode_length
+    length = math.ceil(rollout_steps / args.action_repeat)  # of a rollout, in actions
+    if args.episode_length % rollout_steps or (rollout_steps < args.episode_length and rollout_steps % args.action_repeat):
+        raise Refusal("--num-steps must divide --episode-length into whole actions; for more data, raise --envs-per-task")
+    if args.num_minibatches > args.envs_per_task * length:
+        raise Refusal(f"each minibatch needs a row of every task: lower --num-minibatches to {args.envs_per_task * length}")
+    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
+        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
+    if args.anneal_steps and not args.anneal_lr:
+        raise Refusal("--anneal-steps has no effect without --anneal-lr; add that, or give --anneal-steps None")
     with Run(args) as run:
-        rollout = Rollout(run.num_tasks, args, run.device)
-        check_settings(args, rollout)
+        check_memory(16 * run.num_envs * length * (count_inputs(args) + run.num_tasks), run.device, "--envs-per-task")
         free_schedule(run, "cool_down")
         free_schedule(run, "anneal_steps")
-        learner = Learner(run.num_tasks, args, rollout, run.device)
+        learner = Learner(run.num_tasks, args, run.device)
         run.keep(learner=learner)  # for resuming
         policy = learner.average or learner.policy
 
@@ -681,15 +587,16 @@ def train(args: Args) -> Record:
             if not run.env_steps:  # --init-from may have replaced the policy
                 learner.policy.load_state_dict(policy.state_dict())
             rounds = run.env_steps // run.round_steps
-            run.log({"charts/learning_rate": learner.schedule(run.env_steps, thawing(args, rounds))})
+            run.log({"charts/learning_rate": learner.schedule(run.env_steps, rounds)})
             run.start_episodes(np.arange(run.num_envs) // args.envs_per_task)
             while envs.steps_left.any():
-                play_rollout(envs, learner.policy, rollout)
-                run.log(learner.learn(run.poll))
-            if learner.average:
-                learner.average.inputs.load_state_dict(learner.policy.inputs.state_dict())  # the whitening
-                move_average(learner.average, learner.policy, args, rounds)
-            run.log(count_steps(run))
+                run.log(learner.learn(play_rollout(envs, learner.policy, learner.task, length), run.poll))
+            if learner.average:  # each round shakes the policy a little, and an average cancels that
+                span = 1 + (args.average_over - 1) * min(rounds / 50, 1)  # a young policy improves too fast for more
+                torch._foreach_lerp_([*policy.parameters()], [weight.data for weight in learner.policy.parameters()], 1 / span)
+                policy.inputs.load_state_dict(learner.policy.inputs.state_dict())
+            for name, steps in zip(run.task_names, envs.steps.reshape(run.num_tasks, -1).sum(1), strict=True):
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
     return run.result
 
 

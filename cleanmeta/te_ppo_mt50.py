@@ -57,7 +57,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Args", "advantages", "at_latents", "infer_latents", "inference_loss", "load_agent", "main", "make_env"]
-__all__ += ["mean_latents", "parse_args", "policy_loss", "train", "training_env", "value_loss"]
+__all__ += ["NETWORK_SETTINGS", "mean_latents", "parse_args", "policy_loss", "train", "training_env", "value_loss"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -125,18 +125,14 @@ class Args(Settings):
     wandb_project_name: Text = "cleanmeta"  # the Weights & Biases project
     wandb_entity: Text | None = None  # the Weights & Biases team
     # --- end ---
-
-    # Data
     features: Literal["relative", "raw"] = "relative"  # scaled relative positions and movements, or the observation
     action_repeat: Horizon = 3  # steps for which each action is held
     focus: NonNegative = 6.0  # a task's share of episodes is 1 + focus * its failure rate; 0 for equal shares
     reach_bonus: NonNegative = 0.3  # a shaping reward with the hand at the object; it halves at 15 cm
     borrow: Fraction = 0.15  # chance that an episode of an unsolved task tries another's latent, which it adopts if better
-
-    # Networks
     network: Literal["layernorm", "garage"] = "layernorm"  # LayerNorm and ReLU, or garage's Xavier layers and tanh
     latent_size: Width = 16  # dimensions of a latent
-    first_latent_spread: NonNegative = 0.1  # the std of the initial embeddings; at 1 they are random codes, far apart
+    first_latent_spread: NonNegative = 0.1  # with layernorm, the std of the initial embeddings; at 1 they lie far apart
     freeze_embeddings: bool = False  # as a control, keep the embeddings at such random codes
     max_latent_std: Positive = 0.1  # the encoder's std starts at half of this, and stays below it
     max_action_std: Annotated[Positive, Field(ge=1.01)] = 1.5  # the policy's std starts at 1, and stays below this
@@ -146,8 +142,6 @@ class Args(Settings):
     inference_layers: Layers = (64,)  # widths of the inference network's hidden layers
     value_layers: Layers = (256, 256)  # widths of the value network's hidden layers
     baseline: Literal["network", "linear"] = "network"  # a value network with PopArt, or a ridge regression
-
-    # Updates
     ent_coef: NonNegative = 0.03  # the weight of the policy's entropy in each step's reward
     inference_coef: NonNegative = 1e-4  # the weight of the latent's inferred log-likelihood in each step's reward
     encoder_ent_coef: NonNegative = 2e-4  # the weight of the encoder's entropy in the loss
@@ -159,32 +153,24 @@ class Args(Settings):
     num_minibatches: Count = 8  # minibatches in an epoch; each has equal rows of every group of episodes
     learning_rate: Positive = 2e-4  # Adam's learning rate
     encoder_speed: Positive = 8.0  # the encoder's learning rate, as a multiple of that
-    cool_down: tuple[CountOrZero, ...] = (6_000_000, 8_000_000)
-    """the steps between which the policy's rate and the entropy reward fall to a tenth; by default they follow the budget"""
+    cool_down: tuple[CountOrZero, ...] = ()  # first and last step of the policy's cool-down; by default it follows the budget
     max_grad_norm: NonNegative = 1.0  # the gradient of the policy and its encoder is clipped to this norm; 0 for no clipping
     average_over: Count = 8  # the saved and scored policy is a moving average over about this many rounds
     frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the policy and its encoder stay frozen
 
     def model_post_init(self, _: Any) -> None:
-        for name, value in dependent_defaults(self).items():
-            if name not in self.model_fields_set:
-                vars(self)[name] = value  # so that it still counts as not given
+        """Fills in the defaults that follow other settings. A run records them, so an extension keeps its cool-down."""
+        budget, many_tasks = self.total_timesteps, len(self.tasks or SUITES.get(self.benchmark, ())) > 10
+        defaults: Record = dict(RANDOM_CODES) if self.freeze_embeddings else {}
+        if self.preset == "fast":
+            defaults["cool_down"] = (budget * 3 // 4 if many_tasks else budget * 5 // 9), budget
+        vars(self).update({name: value for name, value in defaults.items() if name not in self.model_fields_set})
 
 
 METHOD_SETTINGS: list[str] = []  # those that choose among a script's methods; reports name them
 NETWORK_SETTINGS = ["features", "action_repeat", "network", "latent_size", "max_latent_std", "max_action_std", "window"]
 NETWORK_SETTINGS += ["encoder_layers", "policy_layers", "inference_layers", "value_layers", "baseline"]
 RANDOM_CODES = dict(borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)  # no aid to learning the embeddings
-
-
-def dependent_defaults(args: Args) -> Record:
-    """The defaults that follow other settings. A run records them, so they stay as they are when it is extended."""
-    budget, many_tasks = args.total_timesteps, len(args.tasks or SUITES.get(args.benchmark, ())) > 10
-    start = budget * 3 // 4 if many_tasks else budget * 5 // 9
-    defaults: Record = dict(cool_down=(start, budget) if args.preset == "fast" else ())
-    if args.network == "garage":  # it has its own initial weights
-        defaults["first_latent_spread"] = 1.0
-    return defaults | RANDOM_CODES if args.freeze_embeddings else defaults
 
 
 def preset_settings(args: Args, num_tasks: int) -> Record:
@@ -245,12 +231,7 @@ def count_features(args: Args) -> int:
     return extract_features(np.zeros((1, observation_size(args))), args.features).shape[1]
 
 
-def nearness(obs: ndarray) -> ndarray:
-    """1 with the hand at the object, and 0.5 at 15 cm. Several of Meta-World's faint rewards rise as the hand flees."""
-    return 0.15 / (0.15 + np.linalg.norm(obs[:, ITEM] - obs[:, HAND], axis=1))
-
-
-# --- shared: PPO's arithmetic ---
+# --- shared: PPO ---
 class Gaussian(NamedTuple):
     mean: Tensor  # (..., size)
     log_std: Tensor
@@ -271,29 +252,12 @@ def played_mean(values: Tensor, played: Tensor, over: tuple[int, ...] | None = N
     return (values * played).mean(over, keepdim=bool(over)) / played.mean(over, keepdim=bool(over)).clamp(min=1e-12)
 
 
-def played_var_mean(values: Tensor, played: Tensor, over: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    filled = torch.where(played > 0, values, played_mean(values, played, over))  # the filling adds no variance
-    variance, mean = torch.var_mean(filled, over, correction=0, keepdim=True)
-    return variance / played.mean(over, keepdim=True).clamp(min=1e-12), mean
-
-
 def advantages(rewards: Tensor, values: Tensor, discount: float, gae_lambda: float, played: Any = 1, alive: Any = 1) -> Tensor:
     """GAE from (..., steps) and (..., steps + 1). `alive` is 0 where a step terminated; a time limit still bootstraps."""
     errors = played * (rewards + discount * alive * values[..., 1:] - values[..., :-1])
-    sums = [torch.zeros_like(errors[..., 0])]
-    for error in errors.flip(-1).unbind(-1):
-        sums.append(error + discount * gae_lambda * sums[-1])
-    return torch.stack(sums[:0:-1], -1)
-
-
-def clipped_surrogate(log_ratio: Tensor, advantage: Tensor, clip_coef: float) -> Tensor:
-    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
-    return torch.minimum(ratio * advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * advantage)
-
-
-def kl_and_clipfrac(log_ratio: Tensor, played: Tensor, clip_coef: float) -> Tensor:
-    change = log_ratio.clamp(max=20).expm1()
-    return torch.stack([played_mean(change - log_ratio, played), played_mean(change.abs() > clip_coef, played)])
+    for step in reversed(range(errors.shape[-1] - 1)):
+        errors[..., step] += discount * gae_lambda * errors[..., step + 1]
+    return errors
 
 
 # --- end ---
@@ -402,10 +366,10 @@ class ValueNetwork(nn.Module):
 
     def prepare(self, batch: "Batch") -> None:
         """Moves the units towards those of the new returns, and the heads so that no prediction changes."""
-        returns, averaging = batch.value_target, task_averaging(batch.task, batch.played)
+        returns, averaging = batch.value_target, task_averaging(batch.task[:, 0], batch.played)
         rate = 0.2 * averaging.any(1, keepdim=True)  # a task that was not played keeps its units
         mean = self.mean.lerp(averaging @ played_mean(returns, batch.played, (1,)), rate)
-        variance = averaging @ played_mean((returns - mean[batch.task]).square(), batch.played, (1,))
+        variance = averaging @ played_mean((returns - mean[batch.task, 0]).square(), batch.played, (1,))
         std = self.std.square().lerp(variance, rate).sqrt().clamp(min=1e-3)
         self.weight.mul_((self.std / std)[..., None])
         self.bias[:] = (self.bias * self.std + self.mean - mean) / std
@@ -428,8 +392,7 @@ class LinearBaseline(nn.Module):
         return (self.terms(obs, latent, task) @ self.weights).float()
 
     def prepare(self, batch: "Batch") -> None:
-        """Fits the new returns."""
-        terms = (self.terms(batch.obs, batch.latent, batch.task) * batch.played[..., None]).flatten(0, 1)
+        terms = (self.terms(batch.obs, batch.latent, batch.task[:, 0]) * batch.played[..., None]).flatten(0, 1)
         gram = terms.T @ terms + 1e-5 * torch.eye(terms.shape[1], device=terms.device)
         self.weights[:] = torch.linalg.solve_ex(gram, terms.T @ batch.value_target.flatten().double())[0]
 
@@ -443,18 +406,15 @@ def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
     return (0, 0) if network == "baseline" and "trunk" not in key else None
 
 
-# Storage. A round has as many groups of episodes as there are tasks. A group's episodes are all of one task.
-
-
 class Batch(NamedTuple):
-    """Equal rows of every group: each field but the first begins with (groups, rows)."""
+    """A group is --envs-per-task episodes of one task, and there are as many as tasks. Fields begin with (groups, rows)."""
 
-    task: Tensor  # (groups,)
+    task: Tensor
     obs: Tensor  # features
     window: Tensor  # window, features: from `obs` on
     latent_noise: Tensor  # latent: the episode's latent is the encoder's mean + its std * this
     latent: Tensor  # latent: as it was played
-    borrowed: Tensor  # whether the latent was another task's
+    lender: Tensor  # the task whose embedding gave the latent
     action: Tensor  # 4: before clipping
     log_prob: Tensor
     advantage: Tensor
@@ -463,59 +423,17 @@ class Batch(NamedTuple):
     played: Tensor  # 1, or 0 after an early end
 
 
-class Rollout:
-    """One round on the training device. Its tensors begin with (groups, episodes), and change only in place."""
-
-    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
-        self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
-        self.rows, features = args.envs_per_task * self.length, count_features(args)
-        numbers = (2 + args.window) * features + 2 * args.latent_size + 12
-        check_memory(4 * num_tasks * self.rows * numbers, device, "--envs-per-task")
-        zeros = functools.partial(torch.zeros, num_tasks, args.envs_per_task, device=device)
-        self.obs = zeros(self.length + 1, features)  # with the true last observation, to bootstrap from
-        self.latent_noise, self.latent = zeros(args.latent_size), zeros(args.latent_size)
-        self.action = zeros(self.length, ACTION_DIM)
-        self.reward, self.log_prob, self.advantage, self.value_target, self.nearness = (zeros(self.length) for _ in range(5))
-        self.played, self.alive = zeros(self.length) + 1, zeros(self.length) + 1
-        self.task = torch.arange(num_tasks, device=device)
-        self.lender = self.task[:, None].repeat(1, args.envs_per_task)  # the task whose embedding gave the latent
-        self.discounts = args.gamma ** (args.action_repeat * torch.arange(self.length, device=device))
-
-    def store(self, step: int, **rows: ndarray) -> None:
-        for name, values in rows.items():
-            getattr(self, name)[:, :, step] = torch.from_numpy(values).unflatten(0, self.obs.shape[:2])
-
-    def batch(self, rows: Tensor | None = None) -> Batch:
-        """`rows` is (groups, rows), and numbers each group's actions, episode by episode. By default it is all of them."""
-        arange = functools.partial(torch.arange, device=self.obs.device)
-        rows = arange(self.rows).expand(len(self.task), -1) if rows is None else rows
-        group, episode, step = arange(len(self.task))[:, None], rows // self.length, rows % self.length
-        # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
-        last = self.played.sum(2).long()[group, episode]
-        window_end = (step + self.args.window - 1).minimum(last)
-        window = (window_end[..., None] + arange(1 - self.args.window, 1)).clamp(min=0)
-        by_step = "obs", "action", "log_prob", "advantage", "value_target", "played"
-        return Batch(
-            task=self.task,
-            window=self.obs[group[..., None], episode[..., None], window],
-            latent_noise=self.latent_noise[group, episode],
-            latent=self.latent[group, episode],
-            borrowed=self.lender[group, episode] != self.task[:, None],
-            discount=self.discounts[step],
-            **{name: getattr(self, name)[group, episode, step] for name in by_step},
-        )
-
-
-# Losses. Each gives one value per sample, (groups, rows). To weight tasks, multiply it by weights[batch.task, None].
+# Losses. Each gives one value per sample, (groups, rows). To weight tasks, multiply it by weights[batch.task].
 
 
 def policy_loss(policy: Policy, batch: Batch, clip_coef: float, encoder_ent_coef: float) -> tuple[Tensor, Tensor]:
     """PPO's clipped loss less the encoder's entropy bonus, and the log probability ratios."""
-    embeddings = policy.embeddings(batch.task[:, None])
+    embeddings = policy.embeddings(batch.task[:, :1])
     latent = embeddings.at(batch.latent_noise)  # the played latent until the encoder moves, but it carries the gradient
-    latent = torch.where(batch.borrowed[..., None], batch.latent, latent)  # one task must not move another's embedding
+    latent = torch.where((batch.lender == batch.task)[..., None], latent, batch.latent)  # no task moves another's embedding
     log_ratio = policy.actions(batch.obs, latent).log_prob(batch.action) - batch.log_prob
-    surrogate = clipped_surrogate(log_ratio, batch.advantage, clip_coef)
+    ratio = log_ratio.clamp(max=20).exp()  # an overflow would turn the zero gradient of a clipped row into NaN
+    surrogate = torch.minimum(ratio * batch.advantage, ratio.clamp(1 - clip_coef, 1 + clip_coef) * batch.advantage)
     return -surrogate - encoder_ent_coef * embeddings.entropy(), log_ratio.detach()
 
 
@@ -526,104 +444,112 @@ def inference_loss(inference: Inference, batch: Batch) -> Tensor:
 
 def value_loss(baseline: ValueNetwork, batch: Batch) -> Tensor:
     """The squared error, in each task's own units."""
-    return ((baseline(batch.obs, batch.latent, batch.task) - batch.value_target) / baseline.std[batch.task]).square()
+    return ((baseline(batch.obs, batch.latent, batch.task[:, 0]) - batch.value_target) / baseline.std[batch.task, 0]).square()
 
 
-def standardised(advantage: Tensor, rollout: Rollout, args: Args) -> Tensor:
+def standardised(advantage: Tensor, played: Tensor, task: Tensor, args: Args) -> Tensor:
     """Advantages (groups, episodes, steps), standardised at each step or within each task."""
-    variance, mean = played_var_mean(advantage, rollout.played, (1, 2) if args.norm_adv == "task" else (0, 1))
+    over = (1, 2) if args.norm_adv == "task" else (0, 1)
+    filled = torch.where(played > 0, advantage, played_mean(advantage, played, over))  # the filling adds no variance
+    variance, mean = torch.var_mean(filled, over, correction=0, keepdim=True)
+    variance /= played.mean(over, keepdim=True).clamp(min=1e-12)
     if args.focus and args.norm_adv == "task":  # a task may have several groups
-        pooling, group_mean = task_averaging(rollout.task, rollout.played)[rollout.task], mean
+        pooling, group_mean = task_averaging(task, played)[task], mean
         mean = torch.tensordot(pooling, group_mean, 1)
         variance = torch.tensordot(pooling, variance + (group_mean - mean).square(), 1)
-    return rollout.played * (advantage - mean) / (variance + 1e-8).sqrt()
+    return played * (advantage - mean) / (variance + 1e-8).sqrt()
 
 
 class Learner(nn.Module):
     """The networks, their optimiser, and what a round does with its rollout."""
 
-    def __init__(self, num_tasks: int, args: Args, rollout: Rollout, device: torch.device) -> None:
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.args, self.rollout = args, rollout
+        self.args = args
         self.policy, self.inference = Policy(num_tasks, args), Inference(args)
         self.baseline: Any = ValueNetwork(num_tasks, args) if args.baseline == "network" else LinearBaseline(num_tasks, args)
         self.average = copy.deepcopy(self.policy).requires_grad_(False) if args.average_over > 1 else None
         self.to(device)
         graphed = args.compile and device.type == "cuda"
-        groups: list[Record] = [
-            {"params": network.parameters(), "lr": torch.zeros((), device=device) if graphed else 0.0}  # see `schedule`
-            for network in (self.policy.encoder, self.policy.actor)
-        ]
+        rates = torch.zeros(2, device=device) if graphed else [0.0, 0.0]  # see `schedule`
+        groups: list = [{"params": self.policy.encoder.parameters(), "lr": rates[0]}]
+        groups.append({"params": self.policy.actor.parameters(), "lr": rates[1]})
         groups.append({"params": [*self.inference.parameters(), *self.baseline.parameters()]})
         self.optimizer = torch.optim.Adam(groups, args.learning_rate, fused=True, capturable=graphed)
         self.losses = accelerated(self._losses, args, device)
         self.old_actions = accelerated(self._old_actions, args.model_copy(update={"compile": False}), device)  # for --amp
         self.update = CudaGraphed(self._update) if graphed else self._update
-        self.rows = torch.zeros(num_tasks, rollout.rows // args.num_minibatches, dtype=torch.long, device=device)
+        self.minibatch: Any = None  # once made, it changes only in place
         self.latest = torch.zeros(5, device=device)  # figures to log; read once a round, because reading waits for the GPU
 
-    def schedule(self, env_steps: int, thawed: float) -> None:
-        self.cooling = cooling(self.args, env_steps)
-        rate = thawed * self.cooling * self.args.learning_rate
-        set_rate(self.optimizer.param_groups[0], rate * self.args.encoder_speed)
-        set_rate(self.optimizer.param_groups[1], rate)
+    def schedule(self, env_steps: int, rounds: int) -> None:
+        args = self.args
+        self.cooling = float(np.interp(env_steps, args.cool_down, (1, 0.1))) if args.cool_down else 1.0
+        thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
+        for group, speed in zip(self.optimizer.param_groups, (args.encoder_speed, 1), strict=False):
+            set_rate(group, float(thawed * self.cooling * args.learning_rate * speed))
 
-    def _old_actions(self) -> Gaussian:
-        latent = self.policy.embeddings(self.rollout.lender).at(self.rollout.latent_noise)
-        return self.policy.actions(self.rollout.obs[:, :, :-1], latent[:, :, None].expand(-1, -1, self.rollout.length, -1))
+    def _old_actions(self, rollout: Tensors) -> Gaussian:
+        latent = self.policy.embeddings(rollout["lender"]).at(rollout["latent_noise"])
+        return self.policy.actions(rollout["obs"][:, :, :-1], latent[:, :, :-1])
 
     @torch.no_grad()
-    def assess(self) -> Tensors:
-        """Fills the rollout's log-probabilities, advantages and value targets. Returns figures to log."""
-        args, rollout, played = self.args, self.rollout, self.rollout.played  # (groups, episodes, steps)
-        latent = rollout.latent[:, :, None].expand(-1, -1, rollout.length + 1, -1)
-        actions = self.old_actions()
-        rollout.log_prob[:] = actions.log_prob(rollout.action)
-        guess = self.inference(rollout.batch().window.unflatten(1, played.shape[1:]))
-        log_likelihood = guess.log_prob(latent[:, :, :-1])
-        rewards = rollout.reward + args.reach_bonus * rollout.nearness
-        rewards += -args.ent_coef * self.cooling * rollout.log_prob + args.inference_coef * log_likelihood
+    def assess(self, rollout: Tensors) -> tuple[Batch, Tensors]:
+        """The rollout with its log-probabilities, advantages and value targets, and figures to log."""
+        args, obs, latent, played = self.args, rollout["obs"], rollout["latent"], rollout["played"]
+        task, steps = rollout["task"][:, 0, 0], torch.arange(played.shape[2], device=obs.device)
+        # Windows look forward, so that an action can change its own. The last ones all end at the last observation.
+        ends = (steps + args.window - 1).minimum(played.sum(2, keepdim=True).long())
+        frames = (ends[..., None] + torch.arange(1 - args.window, 1, device=obs.device)).clamp(min=0)
+        window = obs[:, :, None].take_along_dim(frames[..., None], 3)  # (groups, episodes, steps, window, features)
+        actions, guess = self.old_actions(rollout), self.inference(window)
+        log_prob, log_likelihood = actions.log_prob(rollout["action"]), guess.log_prob(latent[:, :, :-1])
+        rewards = rollout["reward"] + args.reach_bonus * rollout["nearness"]
+        rewards += -args.ent_coef * self.cooling * log_prob + args.inference_coef * log_likelihood
 
-        values = self.baseline(rollout.obs.flatten(1, 2), latent.flatten(1, 2), rollout.task).view(latent.shape[:3])
-        gae = functools.partial(
-            advantages, rewards, values, args.gamma**args.action_repeat, played=played, alive=rollout.alive
-        )
+        values = self.baseline(obs.flatten(1, 2), latent.flatten(1, 2), task).view(obs.shape[:3])
+        discount = args.gamma**args.action_repeat
+        gae = functools.partial(advantages, rewards, values, discount, played=played, alive=rollout["alive"])
         advantage = gae(args.gae_lambda)
-        rollout.advantage[:] = standardised(advantage, rollout, args)
-        rollout.value_target[:] = values[..., :-1] + (advantage if args.baseline == "network" else gae(1.0))
-        self.baseline.prepare(rollout.batch())
+        fields = rollout | {"window": window, "log_prob": log_prob, "advantage": standardised(advantage, played, task, args)}
+        fields["value_target"] = values[..., :-1] + (advantage if args.baseline == "network" else gae(1.0))
+        fields["discount"] = (args.gamma ** (args.action_repeat * steps)).expand_as(played)
+        batch = Batch(*(fields[name][:, :, : len(steps)].flatten(1, 2) for name in Batch._fields))
+        self.baseline.prepare(batch)
 
         embeddings = self.policy.embeddings()
-        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view(played.shape)
-        return {
-            "inference/accuracy": played_mean(nearest == rollout.lender[..., None], played),  # on windows that are new to it
-            "inference/log_likelihood": played_mean(log_likelihood, played),
-            "losses/entropy": played_mean(actions.entropy(), played),
-            "losses/encoder_entropy": embeddings.entropy().mean(),
-        }
+        nearest = torch.cdist(guess.mean.flatten(0, 2), embeddings.mean).argmin(1).view_as(batch.lender)
+        figures = {"inference/accuracy": played_mean(nearest == batch.lender, batch.played)}  # on windows that are new to it
+        figures["inference/log_likelihood"] = played_mean(log_likelihood, played)
+        figures["losses/entropy"] = played_mean(actions.entropy(), played)
+        return batch, figures | {"losses/encoder_entropy": embeddings.entropy().mean()}
 
-    def _losses(self, batch: Batch) -> tuple[Tensor, Tensor]:
+    def _losses(self, batch: Batch) -> tuple[Tensor, ...]:
         policy, log_ratio = policy_loss(self.policy, batch, self.args.clip_coef, self.args.encoder_ent_coef)
         value = value_loss(self.baseline, batch) if self.args.baseline == "network" else torch.zeros_like(policy)
-        losses = policy, inference_loss(self.inference, batch), value
-        return torch.stack([played_mean(loss, batch.played) for loss in losses]), log_ratio
+        return policy, inference_loss(self.inference, batch), value, log_ratio
 
     def _update(self) -> None:
-        batch = self.rollout.batch(self.rows)
-        losses, log_ratio = self.losses(batch)
+        *losses, log_ratio = self.losses(self.minibatch)
+        change = log_ratio.clamp(max=20).expm1()
+        per_sample = *losses, change - log_ratio, change.abs() > self.args.clip_coef
+        means = torch.stack([played_mean(values, self.minibatch.played) for values in per_sample])
         self.optimizer.zero_grad()
-        losses.sum().backward()  # the three share no weights, so one Adam is three
+        means[:3].sum().backward()  # the three losses share no weights, so one Adam is three
         if self.args.max_grad_norm:
             nn.utils.clip_grad_norm_(self.policy.parameters(), self.args.max_grad_norm)
         self.optimizer.step()
-        self.latest[:] = torch.cat([losses.detach(), kl_and_clipfrac(log_ratio, batch.played, self.args.clip_coef)])
+        self.latest[:] = means.detach()
 
-    def learn(self, poll: Callable[[], None]) -> Record:
-        figures = self.assess()
+    def learn(self, rollout: Tensors, poll: Callable) -> Record:
+        batch, figures = self.assess(rollout)
+        groups = torch.arange(len(batch.task), device=batch.task.device)[:, None]
         for _ in range(self.args.update_epochs):
-            order = torch.rand(len(self.rows), self.rollout.rows, device=self.rows.device).argsort(1)
-            for rows in order.split(self.rows.shape[1], 1)[: self.args.num_minibatches]:
-                self.rows[:] = rows
+            order = torch.rand_like(batch.played).argsort(1)
+            for rows in order.split(order.shape[1] // self.args.num_minibatches, 1)[: self.args.num_minibatches]:
+                minibatch = Batch(*(field[groups, rows] for field in batch))
+                self.minibatch = self.minibatch or minibatch
+                torch._foreach_copy_(self.minibatch, minibatch)
                 self.update()
                 poll()
         tags = "losses/policy_loss", "losses/inference_loss", "losses/value_loss", "losses/approx_kl", "losses/clipfrac"
@@ -649,16 +575,17 @@ class Borrowing:
         self.steps = np.zeros(num_tasks, int)
 
     def plan(self) -> tuple[ndarray, ndarray]:
-        """The task of each of a round's groups (groups,), and whose latent each episode plays (groups, episodes)."""
+        """Each episode's task, and the task whose latent it plays. A task gets groups in proportion to its share."""
         tasks = np.arange(len(self.success))
         if self.args.focus:
             bounds = np.cumsum(1 + self.args.focus * (1 - self.success))
             tasks = np.searchsorted(bounds[:-1] / bounds[-1], (tasks + self.rng.random()) / len(tasks), side="right")
-        lenders = tasks[:, None].repeat(self.args.envs_per_task, 1)
+        tasks = tasks.repeat(self.args.envs_per_task)
+        lenders = tasks.copy()
         if self.args.borrow:
-            chance = self.args.borrow * (1 - self.success[lenders]) ** 2 if len(tasks) > 1 else 0
-            for group, episode in np.argwhere(self.rng.random(lenders.shape) < chance):
-                lenders[group, episode] = self.choose_lender(tasks[group])
+            chance = self.args.borrow * (1 - self.success[tasks]) ** 2 if len(self.success) > 1 else 0
+            for row in np.flatnonzero(self.rng.random(len(tasks)) < chance):
+                lenders[row] = self.choose_lender(tasks[row])
         return tasks, lenders
 
     def choose_lender(self, task: int) -> int:
@@ -671,7 +598,6 @@ class Borrowing:
         return self.rng.choice(len(odds), p=odds / odds.sum())
 
     def record(self, tasks: ndarray, lenders: ndarray, envs: "VectorEnv") -> None:
-        """`tasks` and `lenders` have one entry for each episode."""
         np.add.at(self.steps, tasks, envs.steps)
         for task, lender, success, episode_return in zip(tasks, lenders, envs.solved, envs.returns, strict=True):
             self.tries[task, lender] += 1
@@ -694,9 +620,6 @@ class Borrowing:
     def arrays(self) -> Tensors:
         """Views of the state, to save from and to load into."""
         return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries", "steps")}
-
-
-# Agents
 
 
 def make_agent(weights: Record, args: Args) -> "Agent":
@@ -738,114 +661,88 @@ def score_with_embeddings(run: "Run", agent: Any, num_goals: int) -> Record:
     return Run.score(run, agent, num_goals) | {"inference_accuracy": accuracy, "embeddings": embeddings}
 
 
-# Training
-
-
-# --- shared: PPO's schedules ---
-def cooling(args: Args, env_steps: int) -> float:
-    """The share of the policy's rate and of the entropy reward that is left. At their full size, solved tasks come and go."""
-    return float(np.interp(env_steps, args.cool_down, (1.0, 0.1))) if args.cool_down else 1.0
-
-
-def thawing(args: Args, rounds: int) -> float:
-    """The share of its learning rate that the policy gets. An inherited one waits for its baseline, then speeds up."""
-    return min(max((rounds + 1) / args.frozen_rounds - 1, 0.0), 1.0) if args.init_from and args.frozen_rounds else 1.0
-
-
 @torch.no_grad()
-def move_average(average: nn.Module, policy: nn.Module, args: Args, rounds: int) -> None:
-    """Each round shakes the policy a little, and an average cancels that."""
-    span = 1 + (args.average_over - 1) * min(rounds / 50, 1)  # a young policy improves too fast for more
-    for averaged, weight in zip(average.parameters(), policy.parameters(), strict=True):
-        averaged.lerp_(weight, 1 / span)
+def play_round(run: "Run", policy: Policy, borrowing: Borrowing, length: int) -> Tensors:
+    """Tensors begin with (groups, episodes, steps). `obs` and those of `fixed` have one more step, to bootstrap from."""
+    args, envs = run.args, run.envs
+
+    def by_group(rows: ndarray, dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.tensor(rows, dtype=dtype, device=run.device).unflatten(0, (run.num_tasks, -1))
+
+    tasks, lenders = borrowing.plan()
+    fixed = {"task": by_group(tasks, torch.long), "lender": by_group(lenders, torch.long)}
+    fixed["latent_noise"] = torch.randn(run.num_tasks, args.envs_per_task, args.latent_size, device=run.device)
+    fixed["latent"] = policy.embeddings(fixed["lender"]).at(fixed["latent_noise"])
+    steps = [fixed | {"obs": by_group(extract_features(run.start_episodes(tasks), args.features))}]
+    for _ in range(length):
+        actions = policy.actions(steps[-1]["obs"], fixed["latent"])
+        action = actions.at(torch.randn_like(actions.mean))
+        envs.step_async(action.clamp(-1, 1).flatten(0, 1))
+        obs, reward = envs.step_wait()
+        # Several of Meta-World's faint rewards rise as the hand flees from the object, and --reach-bonus outweighs that.
+        distance = np.linalg.norm(obs[:, ITEM] - obs[:, HAND], axis=1) if args.reach_bonus else np.zeros(len(obs))
+        steps[-1].update(action=action, reward=by_group(reward), nearness=by_group(0.15 / (0.15 + distance)))
+        steps[-1].update(played=by_group(envs.repeats > 0), alive=by_group(~envs.terminated))
+        steps.append(fixed | {"obs": by_group(extract_features(obs, args.features))})
+    borrowing.record(tasks, lenders, envs)
+    return {name: torch.stack([step[name] for step in steps if name in step], 2) for name in steps[0]}
 
 
 def free_schedule(run: "Run", name: str) -> None:
     """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
-    args, is_free = run.args, getattr(run.args, name) == dependent_defaults(run.args)[name]
+    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
     if has_trained(run.folder):
         own = own_settings(run.folder)
-        has_steps_left = args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
+        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
         was_usual = name not in read_config(run.folder)["run"]["departures"]
-        is_free = was_usual if getattr(args, name) == own[name] else has_steps_left
+        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
     if is_free:
         FREE_SETTINGS.add(name)
         run.callback(FREE_SETTINGS.remove, name)
 
 
-def count_steps(run: "Run") -> dict[str, int]:
-    """Each task's steps up to the end of this round, by their tags."""
-    counts = {f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) for name in run.task_names}
-    for name, steps in zip(run.tasks, run.envs.steps, strict=True):
-        counts[f"steps/{name}"] += steps
-    return counts
-
-
-# --- end ---
-
-
-def check_settings(args: Args, rollout: Rollout) -> None:
-    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
-        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
-    if args.window > rollout.length + 1:
-        raise Refusal(f"--window must fit in an episode of {rollout.length} actions: lower it to {rollout.length + 1} or less")
-    if args.num_minibatches > rollout.rows:
-        raise Refusal(f"each minibatch needs a row of every group: lower --num-minibatches to {rollout.rows} or less")
-    if args.reach_bonus and observation_size(args) < GOAL.stop:
-        raise Refusal("--reach-bonus needs observations that begin with Meta-World's 39 numbers; use --reach-bonus 0")
-    for name, value in dependent_defaults(args).items():
-        if name in RANDOM_CODES and getattr(args, name) != value:
-            cause = "--freeze-embeddings" if args.freeze_embeddings else "--network garage"
-            raise Refusal(f"{flag(name)} does not go with {cause}; leave it out, or set it to {value:g}")
-
-
-@torch.no_grad()
-def play_round(run: "Run", policy: Policy, rollout: Rollout, borrowing: Borrowing) -> None:
-    """Plays an episode in every environment, each at one latent."""
-    args, envs = run.args, run.envs
-    tasks, lenders = borrowing.plan()
-    rollout.task[:], rollout.lender[:] = torch.from_numpy(tasks), torch.from_numpy(lenders)
-    rollout.latent[:] = policy.embeddings(rollout.lender).at(rollout.latent_noise.normal_())
-    task_ids = tasks.repeat(args.envs_per_task)
-    rollout.store(0, obs=extract_features(run.start_episodes(task_ids), args.features))
-    for step in range(rollout.length):
-        actions = policy.actions(rollout.obs[:, :, step], rollout.latent)
-        rollout.action[:, :, step] = actions.at(torch.randn_like(actions.mean))
-        envs.step_async(rollout.action[:, :, step].clamp(-1, 1).flatten(0, 1))
-        obs, reward = envs.step_wait()
-        rollout.store(step, reward=reward, played=envs.repeats > 0, alive=~envs.terminated)
-        rollout.store(step + 1, obs=extract_features(obs, args.features))
-        if args.reach_bonus:
-            rollout.store(step, nearness=nearness(obs))
-    borrowing.record(task_ids, lenders.ravel(), envs)
-
-
 def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args)
+    length = math.ceil(args.episode_length / args.action_repeat)  # of an episode, in actions
+    if args.window > length + 1:
+        raise Refusal(f"--window must fit in an episode of {length} actions: lower it to {length + 1} or less")
+    if args.num_minibatches > args.envs_per_task * length:
+        raise Refusal(f"each minibatch needs a row of every group: lower --num-minibatches to {args.envs_per_task * length}")
+    if args.cool_down and not (len(args.cool_down) == 2 and args.cool_down[0] < args.cool_down[1]):
+        raise Refusal("--cool-down takes a first step and a later one, as in --cool-down 1e6 2e6, or nothing for none")
+    if args.freeze_embeddings and args.model_dump(include=set(RANDOM_CODES)) != RANDOM_CODES:
+        raise Refusal("--freeze-embeddings needs its own defaults: --borrow 0, --first-latent-spread 1 and --encoder-speed 1")
+    if args.network == "garage" and args.first_latent_spread not in (Args().first_latent_spread, 1):
+        raise Refusal("--network garage has its own initial weights; leave --first-latent-spread out")
+    if args.reach_bonus and observation_size(args) < 39:
+        raise Refusal("--reach-bonus needs observations that begin with Meta-World's 39 numbers; use --reach-bonus 0")
     with Run(args) as run:
         run.score = functools.partial(score_with_embeddings, run)  # type: ignore[method-assign]
-        rollout = Rollout(run.num_tasks, args, run.device)
-        check_settings(args, rollout)
+        numbers_per_step = (2 + args.window) * count_features(args) + 4 * args.latent_size
+        check_memory(4 * run.num_envs * length * numbers_per_step, run.device, "--envs-per-task")
         free_schedule(run, "cool_down")
-        learner = Learner(run.num_tasks, args, rollout, run.device)
+        learner = Learner(run.num_tasks, args, run.device)
         borrowing = Borrowing(run.num_tasks, args, run.rng)
         run.keep(learner=learner, **({"borrowing": borrowing.arrays()} if args.borrow or args.focus else {}))  # for resuming
-        networks: Record = {"policy": learner.average or learner.policy, "inference": learner.inference}
+        policy = learner.average or learner.policy
+        networks: Record = {"policy": policy, "inference": learner.inference}
         if args.baseline == "network" and args.value_layers:  # a linear one is fitted anew within a round
             networks["baseline"] = learner.baseline
 
-        for _ in run.rounds(**networks):  # evaluates and saves when due
+        for envs in run.rounds(**networks):  # evaluates and saves when due
             if not run.env_steps:  # --init-from may have replaced the policy
-                learner.policy.load_state_dict(networks["policy"].state_dict())
+                learner.policy.load_state_dict(policy.state_dict())
             rounds = run.env_steps // run.round_steps
-            learner.schedule(run.env_steps, thawing(args, rounds))
-            play_round(run, learner.policy, rollout, borrowing)
-            run.log(learner.learn(run.poll))
+            learner.schedule(run.env_steps, rounds)
+            run.log(learner.learn(play_round(run, learner.policy, borrowing, length), run.poll))
             borrowing.adopt(learner.policy)
-            if learner.average:
-                move_average(learner.average, learner.policy, args, rounds)
-            run.log(count_steps(run))
+            if learner.average:  # each round shakes the policy a little, and an average cancels that
+                span = 1 + (args.average_over - 1) * min(rounds / 50, 1)  # a young policy improves too fast for more
+                torch._foreach_lerp_([*policy.parameters()], [weight.data for weight in learner.policy.parameters()], 1 / span)
+            for name in run.task_names:
+                steps = envs.steps[np.array(run.tasks) == name].sum()
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
     return run.result
 
 

@@ -1,0 +1,252 @@
+"""The losses, baselines and switches of mtppo_mt.py."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from helpers import (
+    compile_and_count_graphs,
+    last_gradient,
+    learned,
+    needs_cuda,
+    score_on_stock_metaworld,
+    train_with,
+)
+from torch._subclasses import FakeTensorMode
+
+from cleanmeta import mtppo_mt as ppo
+
+CPU = torch.device("cpu")
+every_preset = pytest.mark.parametrize("preset", ["fast", "plain", "reference", "reference --benchmark mt25"])
+
+
+def new_learner(flags="", device=CPU):
+    sizes = "--policy-layers 8 --value-layers 8 --envs-per-task 2 --num-minibatches 2 --update-epochs 2"
+    args = ppo.parse_args(f"{sizes} {flags}".split())
+    torch.manual_seed(0)
+    learner = ppo.Learner(3, args, device)
+    learner.schedule(1_000_000, rounds=0)
+    return learner
+
+
+def made_up_rollout(learner):
+    """Three tasks with two episodes of four actions each."""
+    shapes = {"obs": (5, ppo.count_features(learner.args)), "time": (5,), "action": (4, 4), "reward": (4,)}
+    rollout = {name: torch.rand(3, 2, *shape, generator=torch.Generator().manual_seed(1)) for name, shape in shapes.items()}
+    rollout |= {"played": torch.ones(3, 2, 4), "alive": torch.ones(3, 2, 4)}
+    return {name: values.to(learner.task.device) for name, values in rollout.items()}
+
+
+def whole_batch(learner):
+    return learner.assess(made_up_rollout(learner))[0]
+
+
+def learn(learner, rollout=None):
+    return learner.learn(rollout or made_up_rollout(learner), lambda: None)
+
+
+def test_advantages_match_numbers_worked_by_hand():
+    rewards, values = torch.tensor([[1.0, 2]]), torch.tensor([[0.0, 2, 8]])  # errors 2 and 4: the last value counts
+    assert ppo.advantages(rewards, values, 0.5, 0.5).tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "advantage", "loss", "has_gradient"),
+    [(1.1, 2, -2.2, True), (1.5, 2, -2.4, False), (1.5, -2, 3, True), (0.5, -2, 1.6, False), (0.5, 2, -1, True)],
+)
+def test_the_clipped_loss_matches_numbers_worked_by_hand(ratio, advantage, loss, has_gradient):
+    learner = new_learner()
+    batch = whole_batch(learner)
+    batch = batch._replace(log_prob=batch.log_prob - math.log(ratio), advantage=torch.full_like(batch.advantage, advantage))
+    value = ppo.policy_loss(learner.policy, batch, 0.2, 0)[0].mean()
+    value.backward()
+    assert value.item() == pytest.approx(loss, abs=1e-4) and last_gradient(learner.policy).any() == has_gradient
+    bonus = value - ppo.policy_loss(learner.policy, batch, 0.2, 0.5)[0]
+    assert torch.allclose(bonus, torch.tensor(math.log(2 * math.pi * math.e)), atol=0.01)  # half of four normals' entropy
+
+
+def test_the_value_loss_matches_numbers_worked_by_hand():
+    learner = new_learner()
+    batch = whole_batch(learner)
+    learner.baseline.bias.data.zero_(), learner.baseline.mean.fill_(3), learner.baseline.std.fill_(2)  # it predicts 3
+    batch = batch._replace(value=torch.full((3, 8), 1.0), value_target=torch.full((3, 8), 5.0))
+    assert [ppo.value_loss(learner.baseline, batch, clip).mean().item() for clip in (None, 0.5, 2)] == [0.5, 1.5**2 / 2, 0.5]
+
+
+@pytest.mark.parametrize("flags", ["", "--preset plain --num-steps 10", "--preset reference --squash"])
+def test_the_ratio_to_the_policy_that_played_starts_at_1(tmp_path, monkeypatch, flags):
+    played, errors, at, assess = [], [], ppo.Gaussian.at, ppo.Learner.assess
+
+    def record_action(gaussian, noise):
+        played.append(torch.distributions.Normal(gaussian.mean, gaussian.log_std.exp()).log_prob(at(gaussian, noise)).sum(2))
+        return at(gaussian, noise)
+
+    def record_ratio(learner, rollout):
+        batch, figures = assess(learner, rollout)
+        as_played = batch._replace(log_prob=torch.stack(played, 2).flatten(1))
+        errors.append([ppo.policy_loss(learner.policy, each, 0.2, 0)[1].abs().max().item() for each in (batch, as_played)])
+        played.clear()
+        return batch, figures
+
+    monkeypatch.setattr(ppo.Gaussian, "at", record_action)
+    monkeypatch.setattr(ppo.Learner, "assess", record_ratio)
+    train_with(ppo, tmp_path, *flags.split())
+    assert len(errors) >= 3 and np.max(errors[1:]) < 1e-4  # the first rollout is followed by the first whitening
+
+
+def test_the_ratio_starts_at_1_in_bfloat16_too():
+    learner = new_learner("--amp")
+    learner.policy.net[-1].weight.data.normal_(std=0.1)
+    assert learner.losses(whole_batch(learner))[-1].abs().max() < 1e-5
+
+
+def test_advantages_are_standardised_within_each_task():
+    learner = new_learner()
+    rollout = made_up_rollout(learner)
+    rollout["reward"][0] *= 1000
+    std, mean = torch.std_mean(learner.assess(rollout)[0].advantage, 1, correction=0)
+    assert std.tolist() == pytest.approx([1] * 3, abs=1e-4) and mean.abs().max() < 1e-5
+
+
+def test_early_ends_match_numbers_worked_by_hand():
+    learner = new_learner("--gamma 0.5 --action-repeat 1 --gae-lambda 1 --ent-coef 0")
+    learner.baseline.mean.fill_(8)  # every value is 8
+    rollout = made_up_rollout(learner)
+    rollout["reward"][:] = 2
+    rollout["played"][0] = torch.tensor([[1.0, 1, 0, 0], [1, 0, 0, 0]])  # one terminates, and one is truncated
+    rollout["alive"][0, 0, 1:] = 0
+    rollout["played"][1] = 0  # its episodes ended in an earlier rollout
+    batch, _ = learner.assess(rollout)
+    assert batch.value_target[0, [0, 1, 4]].tolist() == [3, 2, 6]
+    assert batch.advantage[0].tolist() == pytest.approx(np.array([-2, -5, 0, 0, 7, 0, 0, 0]) / math.sqrt(26), abs=1e-5)
+    mean = 0.8 * 8 + 0.2 * 11 / 3
+    variance = 0.8 + 0.2 * np.mean((np.array([3, 2, 6]) - mean) ** 2)
+    assert learner.baseline.mean[:2, 0].tolist() == pytest.approx([mean, 8])
+    assert learner.baseline.std[:2, 0].tolist() == pytest.approx([math.sqrt(variance), 1])
+
+
+@every_preset
+def test_steps_that_were_not_played_change_nothing(preset):
+    def after_learning(junk):
+        learner = new_learner(f"--preset {preset}")
+        rollout = made_up_rollout(learner)
+        for task, episode, length in [(0, 0, 1), (1, 1, 3), (2, 0, 0), (2, 1, 0)]:
+            rollout["played"][task, episode, length:] = 0
+            rollout["reward"][task, episode, length:] = rollout["action"][task, episode, length:] = junk
+            rollout["obs"][task, episode, length + 1 if length else 0 :] = junk
+        figures = [learn(learner, rollout) for _ in range(2)][-1]
+        return figures, learner.policy.state_dict(), learner.baseline.state_dict()
+
+    torch.testing.assert_close(after_learning(0), after_learning(3), rtol=0, atol=0)
+
+
+def test_a_loss_is_the_mean_over_the_played_steps():
+    learner = new_learner("--num-minibatches 1 --update-epochs 1 --no-norm-adv --gamma 0 --ent-coef 0")
+    rollout = made_up_rollout(learner)
+    rollout["reward"][:], rollout["played"][..., 1:] = 3, 0
+    assert learn(learner, rollout)["losses/policy_loss"] == pytest.approx(-3, abs=1e-4)
+
+
+def test_new_value_units_change_no_prediction():
+    learner = new_learner()
+    baseline, inputs = learner.baseline.requires_grad_(False), whole_batch(learner).inputs
+    baseline.weight.normal_()
+    before = baseline(inputs, None)
+    baseline.rescale(torch.rand(3, 5) * torch.tensor([[1.0], [100], [1000]]), torch.ones(3, 5))
+    assert torch.allclose(baseline(inputs, None), before, atol=1e-3) and baseline.std[2] > 50 * baseline.std[0]
+
+
+def test_the_linear_baseline_fits_each_tasks_own_squares_and_time():
+    baseline, inputs, time = new_learner("--preset reference").baseline, torch.rand(3, 300, 42), 500 * torch.rand(3, 300)
+    returns = torch.tensor([[1.0], [-2], [5]]) * (inputs[..., 0] ** 2 + (time / 100) ** 3) + inputs[..., 1] + 4
+    baseline.fit(inputs, time, returns, torch.ones(3, 300))
+    assert torch.allclose(baseline(inputs, time), returns, atol=1e-2)
+
+
+def test_the_rate_falls_to_a_tenth_over_its_own_length():
+    learner = new_learner("--anneal-lr --anneal-steps 100 --learning-rate 1")
+    assert [learner.schedule(steps, rounds=0) for steps in (0, 50, 100, 1000)] == pytest.approx([1, 0.55, 0.1, 0.1])
+    assert [group["lr"].item() for group in learner.optimizer.param_groups] == pytest.approx([0.1, 0.1])
+
+
+SWITCHES = ["--anneal-lr", "--no-norm-adv", "--norm-adv-over minibatch", "--clip-vloss --clip-coef 1e-4", "--entropy-in loss"]
+SWITCHES += ["--vf-coef 0", "--max-grad-norm 1e-6", "--target-kl 1e-12", "--baseline network", "--whiten", "--gae-lambda 0"]
+
+
+@pytest.mark.parametrize("flags", [*SWITCHES, "--network published"])
+def test_each_switch_changes_the_update(flags):
+    results = []
+    for given in (flags, flags.removeprefix("--clip-vloss") if "vloss" in flags else ""):
+        learner = new_learner(given)
+        learn(learner)
+        results.append(torch.nn.utils.parameters_to_vector(learner.parameters()).tolist())
+    assert results[0] != results[1]
+
+
+@pytest.mark.parametrize("flags", ["--preset plain --num-steps 5", "--preset reference --squash"])
+def test_a_run_resumes_exactly_whatever_its_workers(tmp_path, flags):
+    train_with(ppo, tmp_path / "a", *flags.split(), "--total-timesteps", 80, "--num-workers", 0)
+    train_with(ppo, tmp_path / "a", *flags.split())
+    train_with(ppo, tmp_path / "b", *flags.split())
+    assert learned(tmp_path / "a") == learned(tmp_path / "b")
+    rollouts = 3 * (4 if "--num-steps" in flags else 1)
+    assert learned(tmp_path / "a")["learner"]["_extra_state"]["moments"][0]["step"] == rollouts * 2 * 2
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--num-steps 2048", "raise --envs-per-task"),
+        ("--num-steps 10", "whole actions"),
+        ("--num-minibatches 15", "to 14"),
+        ("--anneal-steps 100", "no effect without --anneal-lr"),
+        ("--value-layers", "at least 1 item"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, message):
+    with pytest.raises(ppo.Refusal, match=message):
+        train_with(ppo, tmp_path / "run", *flags.split())
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("flags", ["--preset plain --amp --clip-vloss", "--preset reference --benchmark mt25"])
+def test_the_losses_compile_with_no_graph_break(monkeypatch, flags):
+    graphs, results = compile_and_count_graphs(monkeypatch), []
+    for compiled in (" --compile", ""):
+        learner = new_learner(flags + compiled)
+        learn(learner)
+        results.append(last_gradient(learner))
+    assert len(graphs) == 1 and (results[0] - results[1]).norm() < (0.05 if "amp" in flags else 1e-4) * results[1].norm()
+
+
+@every_preset
+def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
+    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
+    device = torch.device("meta")
+    learner = new_learner(f"--preset {preset}", device)
+    rollout = made_up_rollout(learner)
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        learner.minibatch = learner.assess(rollout)[0]
+        learner._update()
+    assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
+
+
+@needs_cuda
+@pytest.mark.parametrize("flags", ["", "--preset plain --compile --amp", "--preset reference --compile"])
+def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
+    torch.compiler.reset()
+    train_with(ppo, tmp_path, "--device", "cuda", *flags.split())
+    assert train_with(ppo, tmp_path, "--device", "cuda", "--total-timesteps", 480, *flags.split())["env_steps"] == 480
+    assert np.isfinite(ppo.load_agent(tmp_path).eval_action(np.zeros((3, 39)), "push-v3")).all()
+
+
+def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
+    """A random policy never opens the window."""
+    flags = "--benchmark window-open-v3 --total-timesteps 24000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
+    result = ppo.train(
+        ppo.parse_args([*flags.split(), "--eval-episode-length=150", "--num-workers=0", "--run-dir", str(tmp_path)])
+    )
+    assert result["success"] >= 0.7
+    on_stock = score_on_stock_metaworld(ppo.load_agent(tmp_path), "window-open-v3")
+    assert on_stock == pytest.approx((result["success"], result["return"]), abs=0.01)
