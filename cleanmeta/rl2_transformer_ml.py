@@ -56,7 +56,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args", "train", "training_env"]
-__all__ += ["SUITES", "TEST_SUITES", "evaluate", "hindsight_loss", "td_targets"]
+__all__ += ["NETWORK_SETTINGS", "SUITES", "TEST_SUITES", "evaluate", "hindsight_loss", "td_targets"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -183,15 +183,8 @@ class Args(Settings):
 
 METHOD_SETTINGS: list[str] = []  # those that choose among a script's methods; reports name them
 NETWORK_SETTINGS = ["features", "summary", "hide_rl2s", "show_goal", "blind_trials", "action_repeat", "traj_encoder"]
-NETWORK_SETTINGS += ["context", "max_seq_len", "memory_size", "memory_layers", "attention_heads", "token_layers", "gammas"]
-NETWORK_SETTINGS += [
-    "actor_width",
-    "critic_width",
-    "num_critics",
-    "num_bins",
-    "bins",
-    "reward_range",
-]  # a warm start's parent's
+NETWORK_SETTINGS += ["max_seq_len", "memory_size", "memory_layers", "attention_heads", "token_layers", "gammas", "actor_width"]
+NETWORK_SETTINGS += ["critic_width", "context", "num_critics", "num_bins", "bins", "reward_range"]  # a warm start keeps these
 
 
 def preset_settings(args: Args, num_tasks: int) -> Record:
@@ -303,6 +296,8 @@ def make_tokens(history: ndarray, obs: ndarray, action: ndarray, reward: ndarray
     rewards = [reward] if args.features == "raw" else [reward / 5, log_reward / 3 - 2, np.arcsinh(100 * gain) / 2]
     parts = [first, action, *rewards]
     if args.summary:
+        if obs.shape[1] < GOAL.stop:
+            raise Refusal(f"--summary needs Meta-World's 39 numbers, and the environment gives {obs.shape[1]}; leave it out")
         back = obs[:, PREVIOUS_FRAME][:, :POSE] - obs[:, :POSE]
         pose = obs[:, :POSE] + (args.action_repeat - 1) / 2 * back  # halfway through the last action
         parts += [np.arcsinh(100 * summarise(history, pose, log_reward, gain, first)) / 2]
@@ -377,6 +372,8 @@ class AttentionLayer(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
+        if args.memory_size % args.attention_heads:
+            raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
         width, self.heads, self.span = args.memory_size, args.attention_heads, args.max_seq_len
         self.query_key_value = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
         self.output, self.feed_forward = nn.Linear(width, width), FeedForwardLayer(args)
@@ -427,7 +424,6 @@ class SequenceModel(nn.Module):
 
     def track(self, tokens: Tensor) -> None:
         """Adds new tokens (count, token) to the statistics that standardise raw features."""
-        tokens = tokens.to(self.moments)
         self.moments[2] += len(tokens)
         self.moments[:2].lerp_(torch.stack([tokens.mean(0), tokens.square().mean(0)]), len(tokens) / self.moments[2])
 
@@ -438,12 +434,11 @@ class SequenceModel(nn.Module):
         std = (mean_square - mean.square()).clamp(min=0).sqrt()
         return (tokens - mean) / std.masked_fill(std <= 0.01, 1)
 
-    def forward(self, tokens: Tensor, trial: Any = None, position: Any = None) -> Tensor:
-        """These layers see the window alone, and so need neither its trial nor its position there."""
+    def forward(self, tokens: Tensor, *context: Tensor) -> Tensor:
         tokens = self.scaled(tokens)
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x, *context)
         return torch.cat([self.norm(x), tokens], -1)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
@@ -462,12 +457,9 @@ def attend(query: Tensor, tokens: Tensor, bias: Tensor) -> Tensor:
 
 
 class TrialAttentionLayer(nn.Module):
-    """Half the heads look at the last few tokens. The others recall from the whole trial, and favour high rewards.
+    """Half the heads look at the last few tokens. The others recall from the whole trial, and favour high rewards."""
 
-    Keys and values are the tokens themselves, with their linear maps folded into `query` and `output`, so context is cheap.
-    """
-
-    memory_shape = ()  # the layers share one memory
+    memory_shape = ()  # keys and values are the trial's tokens; their linear maps are folded into `query` and `output`
     recent_tokens = 8
 
     def __init__(self, args: Args) -> None:
@@ -521,16 +513,12 @@ class TrialTransformer(SequenceModel):
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
 
-    def forward(self, tokens: Tensor, trial: Any = None, position: Any = None) -> Tensor:
+    def forward(self, tokens: Tensor, trial: Tensor, position: Tensor) -> Tensor:  # type: ignore[override]
         """The window `tokens` stands at `position` (batch, steps) in `trial` (batch, length, token)."""
         unrewarded = trial[..., self.first_column]  # the reward beside a reset was earned somewhere else
         if self.has_blind_column:
             unrewarded = unrewarded + trial[..., -1]
-        tokens, trial = self.scaled(tokens), self.scaled(trial)
-        x = self.embed(tokens)
-        for layer in self.layers:
-            x = layer(x, trial, position, unrewarded)
-        return torch.cat([self.norm(x), tokens], -1)
+        return super().forward(tokens, self.scaled(trial), position, unrewarded)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
         memory[torch.arange(len(tokens), device=tokens.device), count] = tokens
@@ -555,7 +543,7 @@ def check_model(args: Args) -> None:
         tokens, position = torch.rand(2, length, model.token_size).double(), torch.arange(length).expand(2, -1)
         memory = model.with_room(tokens.new_zeros(2, *model.memory_shape), length)
         stepped = torch.stack([model.step(tokens[:, index], memory, position[:, index]) for index in range(length)], 1)
-        if not torch.allclose(stepped, model(tokens, tokens, position), atol=1e-5):
+        if not torch.allclose(stepped, model(tokens, tokens, position) if attends_to_trial(args) else model(tokens)):
             raise Refusal(f"`step` and `forward` of {type(model.layers[0]).__name__} disagree; make them give the same states")
 
 
@@ -592,8 +580,6 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """Each critic gives logits over bins of the value, for a state, a discount and an action."""
-
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
         self.log_bins = args.bins == "log"
@@ -610,7 +596,7 @@ class Critics(nn.Module):
         return position.sign() * position.abs().expm1() if self.log_bins else position
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """From (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
+        """Logits over bins of the value: from (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
         horizon = (1 / (1 - self.discounts)).log1p()[:, None]
         context = [x.expand(*action.shape[:-1], -1) for x in (state[..., None, :], horizon - horizon.mean())]
         inputs = torch.cat([*context, action], -1)
@@ -630,8 +616,7 @@ class Critics(nn.Module):
 
 
 def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
-    """For --init-from: the dimension along which a tensor has an entry for each task, and the first one's index."""
-    return (0, 0) if network == "tasks" else None
+    return (0, 0) if network == "tasks" else None  # for --init-from: the dimension with an entry per task, and its offset
 
 
 # --- shared: episode store ---
@@ -666,8 +651,7 @@ class Batch(NamedTuple):
     terminated: Tensor  # (batch, steps) 1 where a value ends, which it does not at a time limit
     valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
     task: Tensor  # (batch,) picks the temperature; no network sees it
-    trial: Any = None  # (batch, length, token) all of each window's trial, for --context trial
-    position: Any = None  # (batch, steps + 1) where the window's tokens stand in it
+    context: tuple = ()  # for --context trial: each window's trial (batch, length, token), and its positions there
     to_best: Any = None  # (batch, steps, 7) from the pose to that at the trial's best reward, for --hindsight-weight
 
 
@@ -716,13 +700,10 @@ class Replay(EpisodeStore):
         valid = index[:, :-1] < end.minimum(length)
         if args.value_span == "episode":  # a reset is no state to bootstrap from
             valid &= (tokens[:, 1:, self.first_column] == 0) | (terminated > 0)
-        reward = shaped_reward(arrays["reward"][slot, step], args)
-        batch = Batch(
-            tokens, arrays["action"][slot, step], reward, terminated, valid.float(), arrays["task"][slot[:, 0]].long()
-        )
-        trial = arrays["tokens"].index_select(0, slot[:, 0]) if attends_to_trial(args) else None
+        action, reward = arrays["action"][slot, step], shaped_reward(arrays["reward"][slot, step], args)
+        context = (arrays["tokens"].index_select(0, slot[:, 0]), position) if attends_to_trial(args) else ()
         to_best = arrays["to_best"][slot, step] if args.hindsight_weight else None
-        return batch._replace(trial=trial, position=position, to_best=to_best)
+        return Batch(tokens, action, reward, terminated, valid.float(), arrays["task"][slot[:, 0]].long(), context, to_best)
 
 
 # Losses. Their `state` (batch, steps, state) is the sequence model's output before each action. Each gives one value per
@@ -800,7 +781,7 @@ def hindsight_loss(guess: Tensor, batch: Batch) -> Tensor:
 class Learner(nn.Module):
     """The networks, their optimiser, and the update."""
 
-    def __init__(self, model: SequenceModel, num_tasks: int, args: Args, replay: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, num_tasks: int, args: Args, replay: Any, device: torch.device) -> None:
         super().__init__()
         self.model, self.args, self.replay = model, args, replay
         self.actor, self.critics = Actor(model.state_size, args), Critics(model.state_size, args)
@@ -826,12 +807,9 @@ class Learner(nn.Module):
         self.thawed, self.anchors = 1.0, torch.zeros(num_tasks, device=device)  # see `warm_start_schedule`
         self.latest = torch.zeros(4, device=device)  # figures to log; read once a round, because reading waits for the GPU
 
-    def states(self, batch: Batch) -> Tensor:
-        return self.model(batch.tokens, batch.trial, batch.position)
-
     def _losses(self, batch: Batch, train_actor: bool) -> tuple[Tensor, Tensor]:
         """The total loss, and figures to log."""
-        args, states = self.args, self.states(batch)
+        args, states = self.args, self.model(batch.tokens, *batch.context)
         with torch.no_grad():
             next_actor = self.target_actor if args.targets == "two-hot" else self.actor
             returns, probs = target_returns(next_actor, self.target_critics, states[:, 1:], batch, args)
@@ -843,7 +821,7 @@ class Learner(nn.Module):
             loss = hindsight_loss(self.hindsight(states[:, :-1, : args.memory_size]), batch)
             total = total + args.hindsight_weight * valid_mean(loss, batch)
         if train_actor and self.parent is not None:  # critics that have seen only its actions cannot yet judge others
-            original = self.parent.actor(self.parent.model(batch.tokens, batch.trial, batch.position)[:, :-1])
+            original = self.parent.actor(self.parent.model(batch.tokens, *batch.context)[:, :-1])
             drift = self.actor(states[:, :-1]).mean.tanh() - original.mean.tanh()
             total = total + valid_mean((self.anchors[batch.task, None, None] * drift.square().sum(3)).mean(2), batch)
         if train_actor:
@@ -902,91 +880,91 @@ def correlated(previous: Tensor, fresh: Tensor, args: Args) -> Tensor:
     return args.noise_correlation * previous + math.sqrt(1 - args.noise_correlation**2) * fresh
 
 
-def exploration_std(progress: float, trial_fraction: Any) -> Any:
-    """AMAGO's bilevel noise falls over training, and within each trial."""
-    first, last = 1 - 0.95 * min(progress, 1), 0.8 - 0.79 * min(progress, 1)
-    return first + (last - first) * trial_fraction
-
-
 def pose_of(obs: ndarray) -> ndarray:
     return np.pad(obs, ((0, 0), (0, POSE)))[:, :POSE] * [1, 1, 1, 0.1, 1, 1, 1]  # in metres: the gripper opens by 10 cm
 
 
 class Trials:
-    """A round's trials while they are played. A row whose episode has ended stands still, and its memory gets nothing."""
+    """A round's trials, played in lockstep. A row whose episode has ended is idle, and its memory gets nothing."""
 
     def __init__(self, task_ids: ndarray, learner: Learner) -> None:
         rows, args, replay = len(task_ids), learner.args, learner.replay
         self.learner, self.args, self.length = learner, args, replay.length
-        self.arrays = {name: np.zeros((rows, *shape), np.float32) for name, shape in replay.shapes.items()}
-        self.arrays["task"][:] = task_ids
-        self.count, self.history = np.zeros(rows, int), np.zeros(rows, HISTORY)  # of each trial's actions
+        self.arrays = {name: torch.zeros(rows, *shape) for name, shape in replay.shapes.items()}
+        self.arrays["task"][:] = torch.from_numpy(task_ids)
+        self.index, self.played = 0, torch.zeros(rows, self.length + 1, dtype=torch.bool)  # where a row was not idle
         memory = torch.zeros(rows, *learner.model.memory_shape, device=learner.latest.device)
-        self.memory = learner.model.with_room(memory, self.length + 1)
+        self.memory, self.history = learner.model.with_room(memory, self.length), np.zeros(rows, HISTORY)
         self.action, self.reward = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows)  # for the next token
         self.noise, self.boldness = torch.randn(rows, ACTION_DIM), torch.rand(rows, 1)
         self.blind = torch.rand(rows).numpy() < args.blind_trials if args.blind_trials and args.k > 1 else np.zeros(rows, bool)
         self.poses, self.best_poses = np.zeros((2, rows, self.length + 1, POSE))  # the second at the best reward so far
         self.best_reward = np.full(rows, -np.inf)
 
-    def observe(self, rows: ndarray, obs: ndarray, first: ndarray) -> None:
-        history = self.history[rows]
-        tokens = make_tokens(history, obs[rows], self.action[rows], self.reward[rows], first[rows], self.args)
-        self.history[rows] = history
-        self.arrays["tokens"][rows, self.count[rows]] = tokens.numpy()
-        self.poses[rows, self.count[rows]] = pose_of(obs[rows])
+    def observe(self, obs: ndarray, first: ndarray, playing: ndarray) -> None:
+        idle_history = self.history[~playing]
+        self.arrays["tokens"][:, self.index] = make_tokens(self.history, obs, self.action, self.reward, first, self.args)
+        self.history[~playing] = idle_history
+        self.poses[:, self.index] = pose_of(obs)
+        self.played[:, self.index] = torch.from_numpy(playing)
 
     @torch.no_grad()
-    def explore(self, idle: Tensor, env_steps: int) -> ndarray:
-        args, device, count = self.args, self.memory.device, torch.tensor(self.count)
-        tokens = torch.from_numpy(self.arrays["tokens"][np.arange(len(count)), self.count])
+    def explore(self, env_steps: int) -> Tensor:
+        args, device = self.args, self.memory.device
+        count, idle = self.played[:, : self.index].sum(1), ~self.played[:, self.index]
         idle_memory = self.memory[idle]
-        state = self.learner.model.step(tokens.to(device), self.memory, count.to(device))
+        state = self.learner.model.step(self.arrays["tokens"][:, self.index].to(device), self.memory, count.to(device))
         self.memory[idle] = idle_memory
         self.noise = correlated(self.noise, torch.randn_like(self.noise), args)
         action = self.learner.actor(state).sample(self.noise[:, None].to(device))[0][:, -1].cpu()
-        if args.exploration_steps:
-            std = exploration_std(env_steps / args.exploration_steps, count[:, None].double() / self.length)
-            action = (action + self.boldness * std.float() * torch.randn_like(action)).clamp(-1, 1)
-        return action.numpy()
+        if args.exploration_steps:  # AMAGO's bilevel noise falls over training, and within each trial
+            progress = min(env_steps / args.exploration_steps, 1)
+            first, last = 1 - 0.95 * progress, 0.8 - 0.79 * progress
+            std = self.boldness * (first + (last - first) * (self.index / self.length))
+            action = (action + std * torch.randn_like(action)).clamp(-1, 1)
+        return action
 
-    def play_episode(self, envs: "VectorEnv", is_last: bool, learn: Callable[[], None]) -> None:
-        """Plays the episodes that `envs` has started, and calls `learn` while the workers simulate."""
+    def play_episode(self, run: "Run", envs: "VectorEnv", is_last: bool) -> None:
         while envs.steps_left.any():
-            rows, steps_before = np.flatnonzero(envs.steps_left), envs.steps.copy()
-            self.observe(rows, envs.obs, first=envs.steps == 0)
-            action = self.explore(torch.from_numpy(envs.steps_left == 0), envs.env_steps)
+            playing, steps_before = envs.steps_left > 0, envs.steps.copy()
+            self.observe(envs.obs, envs.steps == 0, playing)
+            action = self.explore(envs.env_steps)
             envs.step_async(action)
-            learn()
+            if self.learner.replay.count:
+                for _ in updates_due(run, self.args.steps_per_update):  # while the workers simulate
+                    self.learner.update()
             next_obs, reward = envs.step_wait()
-            index = self.count[rows]
-            self.arrays["action"][rows, index] = self.action[rows] = action[rows]
-            self.arrays["reward"][rows, index] = reward[rows]
+            self.arrays["action"][:, self.index], self.arrays["reward"][:, self.index] = action, torch.from_numpy(reward)
             if is_last or self.args.value_span == "episode":  # else the value goes on into the next episode
-                self.arrays["terminated"][rows, index] = envs.terminated[rows]
-            cut = rows[envs.terminated[rows]]  # a token has the mean over the steps that were played, as in evaluation
+                self.arrays["terminated"][:, self.index] = torch.from_numpy(envs.terminated)
+            cut = playing & envs.terminated  # a token has the mean over the steps that were played, as in evaluation
             reward[cut] *= envs.repeats[cut] / (envs.steps - steps_before)[cut]
-            self.reward[rows] = np.where(self.blind & is_last, np.nan, reward)[rows]  # the critics still learn from it
-            better = rows[(reward if self.args.hindsight_span == "trial" else self.reward)[rows] > self.best_reward[rows]]
+            seen = np.where(self.blind & is_last, np.nan, reward)  # the critics still learn from a blind episode's rewards
+            self.action[playing], self.reward[playing] = action.numpy()[playing], seen[playing]
+            better = playing & ((reward if self.args.hindsight_span == "trial" else seen) > self.best_reward)
             self.best_reward[better] = reward[better]
-            self.count[rows] += 1
-            self.best_poses[rows, index + 1] = self.best_poses[rows, index]
-            self.best_poses[better, self.count[better]] = pose_of(next_obs[better])
+            self.best_poses[:, self.index + 1] = np.where(better[:, None], pose_of(next_obs), self.best_poses[:, self.index])
+            self.index += 1
 
     def finish(self, last_obs: ndarray) -> Tensors:
-        rows = np.arange(len(last_obs))
-        self.observe(rows, last_obs, first=np.zeros(len(rows), bool))  # the true last observation, to bootstrap from
+        everyone = np.ones(len(last_obs), bool)
+        self.observe(last_obs, first=~everyone, playing=everyone)  # the true last observation, to bootstrap from
         self.best_poses[:, 0] = self.poses[:, 0]
-        best = self.best_poses[rows, self.count, None] if self.args.hindsight_span == "trial" else self.best_poses[:, :-1]
-        arrays = self.arrays | {"to_best": best - self.poses[:, :-1], "unplayed": self.length - self.count}
-        return {name: torch.from_numpy(array) for name, array in arrays.items()}
+        best = self.best_poses[:, self.index, None] if self.args.hindsight_span == "trial" else self.best_poses[:, :-1]
+        trials = self.arrays | {"to_best": torch.from_numpy(best - self.poses[:, :-1])}
+        order = (~self.played).argsort(stable=True)  # moves each row's idle places to its end
+        for name, array in trials.items():
+            if array.ndim > 1:
+                trials[name] = array[torch.arange(len(array))[:, None], order[:, : array.shape[1]] % array.shape[1]]
+        return trials | {"unplayed": (~self.played).sum(1)}
 
 
 class Retries:
     """After poor episodes, shifts the sequence model's output for a whole episode, and so changes what the agent tries."""
 
     def __init__(self, rows: int, args: Args) -> None:
-        self.args, self.episodes = args, np.zeros(rows, int)
+        self.args = args
+        self.episodes, self.best_episode = np.zeros((2, rows), int)
         self.shift, self.best_shift = np.zeros((2, rows, args.memory_size))
         self.best_score, self.best_peak = np.full(rows, -np.inf), np.zeros(rows)
         self.total, self.peak = np.zeros((2, rows))  # of this episode's rewards, as shares of their range
@@ -997,17 +975,16 @@ class Retries:
         self.total += share
         self.peak = np.maximum(self.peak, share)
 
-    def end_episode(self, row: int, steps: int) -> bool:
-        """Chooses the next shift: the lower the best episode's peak, the newer. Returns whether this one was the best."""
+    def end_episode(self, row: int, steps: int) -> None:
+        """Chooses the next shift: the lower the best episode's peak, the more of it is new noise."""
         score = (self.peak[row] + self.total[row] / max(steps, 1)) / 2
-        is_best = bool(score > self.best_score[row])
-        if is_best:
-            self.best_score[row], self.best_peak[row], self.best_shift[row] = score, self.peak[row], self.shift[row]
+        if score > self.best_score[row]:
+            self.best_episode[row], self.best_score[row] = self.episodes[row], score
+            self.best_peak[row], self.best_shift[row] = self.peak[row], self.shift[row]
         self.episodes[row] += 1
         if not self.args.hide_rl2s:
             fresh = self.args.retry_noise * np.random.RandomState(self.episodes[row]).normal(size=self.args.memory_size)
             self.shift[row] = self.best_peak[row] * self.best_shift[row] + (1 - self.best_peak[row]) * fresh
-        return is_best
 
 
 class Agent:
@@ -1016,11 +993,10 @@ class Agent:
     def __init__(self, weights: Record, args: Args) -> None:
         self.weights, self.args = weights, args
         self.task_names, self.observation_size = task_names(args), observation_size(args)
-        self.model = make_model(args)
-        self.actor = Actor(self.model.state_size, args)
-        for name, network in [("model", self.model), ("actor", self.actor)]:
-            network.load_state_dict(weights[name])
-            network.double().eval().requires_grad_(False)  # in float64, an action does not depend on the rest of its batch
+        self.model = make_model(args).double().eval()  # in float64, an action does not depend on the rest of its batch
+        self.actor = Actor(self.model.state_size, args).double().eval()
+        self.model.requires_grad_(False).load_state_dict(weights["model"])
+        self.actor.requires_grad_(False).load_state_dict(weights["actor"])
         # Every trial gets the same noise, so that scores repeat. Without any, the agent could not search for the goal.
         self.noise = args.eval_noise * torch.from_numpy(np.random.RandomState(0).normal(size=(1000, ACTION_DIM)))
         for index in range(1, len(self.noise)):
@@ -1078,9 +1054,6 @@ class Agent:
     def adapt_action(self, observations: ndarray) -> tuple[ndarray, dict[str, ndarray]]:
         return self.eval_action(observations, scored=False), {}
 
-    def _end_episode(self, row: int, terminated: bool) -> None:
-        self.retries.end_episode(row, self.steps[row])
-
     def step(self, timestep: Any) -> None:
         """Reports the outcome of the last call's actions."""
         self.rewards += timestep.reward
@@ -1088,7 +1061,7 @@ class Agent:
         self.retries.add(np.asarray(timestep.reward))
         ended = np.logical_or(timestep.terminated, timestep.truncated)
         for row in np.flatnonzero(ended).tolist():
-            self._end_episode(row, bool(timestep.terminated[row]))
+            self.retries.end_episode(row, self.steps[row])
         self.reset(ended)
 
     def adapt(self) -> None:
@@ -1111,20 +1084,18 @@ GOOD_ENOUGH = 0.85  # an episode whose mean and peak rewards average this share 
 
 
 class Finetuner(Learner):
-    """One trial's own actor, critics and replay. The sequence model stays as it is, so it stores states and not tokens."""
+    """One trial's own actor, critics and replay."""
 
     def __init__(self, model: SequenceModel, weights: Record, args: Args) -> None:
         args = args.model_copy(update=FINETUNE_SETTINGS | dict(compile=False, amp=False, init_from=None))
         with torch.random.fork_rng(devices=[]):
             super().__init__(model, 1, args, SimpleNamespace(sample=self.sample), torch.device("cpu"))
+        self.model = nn.Identity()  # the sequence model stays as it is, so batches hold its states in place of tokens
         self.actor.load_state_dict(weights["actor"])
         self.critics.load_state_dict(weights["critics"])
-        self.best_actor, self.best_episode = copy.deepcopy(self.actor), 0
+        self.best_actor = copy.deepcopy(self.actor)
         self.played: list[SimpleNamespace] = []  # one for each action
         self.needs_updates = False  # before the next episode
-
-    def states(self, batch: Batch) -> Tensor:
-        return batch.tokens
 
     def sample(self) -> Batch:
         state, *others = self.columns
@@ -1136,7 +1107,7 @@ class Finetuner(Learner):
     def learn(self) -> None:
         state, action = torch.stack([each.state for each in self.played]), torch.stack([each.action for each in self.played])
         reward = torch.tensor([each.reward / max(each.held, 1) for each in self.played])
-        terminated = torch.tensor([each.terminated for each in self.played])
+        terminated = torch.tensor([each.terminal for each in self.played])
         valid = terminated | ~torch.tensor([each.first for each in self.played[1:]] + [True])  # as in `Replay.sample`
         self.columns = state.float(), action.float(), shaped_reward(reward, self.args), terminated.float(), valid.float()
         with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no row depends on another, or on the caller
@@ -1146,10 +1117,7 @@ class Finetuner(Learner):
 
 
 class FinetuningAgent(Agent):
-    """Also learns from each trial's own episodes, and in scored ones uses the actor that earned the most.
-
-    Episodes after the first rehearse a scored one: each starts from the first one's memory, and only updates see its rewards.
-    """
+    """Also learns from each trial's own episodes, and in scored ones uses the actor that earned the most."""
 
     def init(self, rows: int = 0) -> None:
         super().init(rows)
@@ -1157,7 +1125,7 @@ class FinetuningAgent(Agent):
         self.after_first: dict[int, tuple[Tensor, Any, int]] = {}  # by row: memory, history and count
 
     def reset(self, env_mask: ndarray) -> None:
-        super().reset(env_mask)
+        super().reset(env_mask)  # later episodes rehearse a scored one, so each starts from the first one's memory
         for row in self.after_first.keys() & np.flatnonzero(env_mask).tolist():
             memory, self.history[row], self.count[row] = self.after_first[row]
             self.memory[row, : len(memory)] = memory
@@ -1169,34 +1137,32 @@ class FinetuningAgent(Agent):
             tuner, first = self.tuners[row], bool(self.steps[row] == 0)
             if first and not scored and tuner.needs_updates:
                 tuner.learn()
-            actor, episode = (tuner.best_actor, tuner.best_episode) if scored else (tuner.actor, self.retries.episodes[row])
+            episode = self.retries.best_episode[row] if scored else self.retries.episodes[row]
             noise = self.noise[(self.count[row] + 97 * episode) % len(self.noise)]  # each rehearsal has its own stretch
-            action = actor(inputs).sample(noise)[0][-1].detach()
+            action = (tuner.best_actor if scored else tuner.actor)(inputs).sample(noise)[0][-1].detach()
             if not scored:
-                tuner.played.append(
-                    SimpleNamespace(state=plain, action=action, first=first, reward=0.0, held=0, terminated=False)
-                )
+                tuner.played.append(SimpleNamespace(state=plain, action=action, first=first, reward=0, held=0, terminal=False))
             actions.append(action)
         return torch.stack(actions)
 
-    def _end_episode(self, row: int, terminated: bool) -> None:
-        tuner, episode = self.tuners[row], self.retries.episodes[row]
-        if terminated and tuner.played:  # the steps that it cut off earn 0, as in training
-            tuner.played[-1].terminated, tuner.played[-1].held = True, self.args.action_repeat
-        if self.retries.end_episode(row, self.steps[row]):
-            tuner.best_actor, tuner.best_episode = copy.deepcopy(tuner.actor), episode
-        tuner.needs_updates = self.retries.best_score[row] < GOOD_ENOUGH
-        if not episode:
-            self.after_first[row] = self.memory[row].clone(), self.history[row].copy(), self.count[row]
-            self.retries.best_score[row] = -np.inf  # it saw its rewards, so it is no guide to a scored episode
-
     def step(self, timestep: Any) -> None:
-        for tuner, reward in zip(self.tuners, timestep.reward, strict=True):
-            if tuner.played:
-                tuner.played[-1].reward += float(reward)
-                tuner.played[-1].held += 1
         super().step(timestep)
-        self.rewards[list(self.after_first)] = self.held[list(self.after_first)] = 0
+        ended = np.logical_or(timestep.terminated, timestep.truncated)
+        for row, tuner in enumerate(self.tuners):
+            if tuner.played:
+                last = tuner.played[-1]
+                last.reward += float(timestep.reward[row])
+                last.terminal = bool(timestep.terminated[row])
+                last.held = self.args.action_repeat if last.terminal else last.held + 1  # steps that were cut off earn 0
+            if ended[row]:
+                tuner.needs_updates = self.retries.best_score[row] < GOOD_ENOUGH
+                if self.retries.best_episode[row] == self.retries.episodes[row] - 1:
+                    tuner.best_actor = copy.deepcopy(tuner.actor)
+                if row not in self.after_first:
+                    self.after_first[row] = self.memory[row].clone(), self.history[row].copy(), self.count[row]
+                    self.retries.best_score[row] = -np.inf  # it saw its rewards, so it is no guide to a scored episode
+        self.reset(ended)
+        self.rewards[list(self.after_first)] = self.held[list(self.after_first)] = 0  # only updates see a rehearsal's rewards
 
 
 # Training
@@ -1221,25 +1187,13 @@ def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
 # --- end ---
 
 
-def check_settings(args: Args, round_steps: int) -> None:
-    if args.buffer_size < round_steps:
-        raise Refusal(f"--buffer-size must hold one round of trials: raise it to {round_steps} or more")
-    if args.traj_encoder == "transformer" and args.context == "window" and args.memory_size % args.attention_heads:
-        raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
-    if (args.features == "relative" or args.summary) and observation_size(args) < GOAL.stop:
-        raise Refusal("--features relative and --summary need Meta-World's 39 numbers; use --features raw --no-summary")
-    check_model(args)
-
-
 def check_returns(run: "Run", trials: Tensors, critics: Critics) -> None:
     """Refuses first trials whose returns leave the critics' bins, which would clamp them. Of later ones, it warns."""
-    rewards, discount = shaped_reward(trials["reward"], run.args), critics.discounts.max().item()
-    lengths = rewards.shape[1] - trials["unplayed"]
-    returns = [rewards.sum(1) / lengths / (1 - discount)]  # as if each trial went on at its mean reward
-    for step in reversed(range(rewards.shape[1])):
-        earlier = rewards[:, step] + discount * (1 - trials["terminated"][:, step]) * returns[-1]
-        returns.append(torch.where(step < lengths, earlier, returns[-1]))
-    least, most = torch.stack(returns).where(torch.arange(len(returns)).flip(0)[:, None] < lengths, 0).aminmax()
+    played = torch.arange(trials["reward"].shape[1]) < trials["reward"].shape[1] - trials["unplayed"][:, None]
+    rewards, discount = shaped_reward(trials["reward"], run.args) * played, critics.discounts.max().item()
+    later = (rewards.sum(1) / played.sum(1) / (1 - discount))[:, None, None]  # as if each trial went on at its mean reward
+    discounts = discount * (1 - trials["terminated"][..., None])
+    least, most = td_targets(rewards, played, later, discounts, run.args.episode_length)[played].aminmax()
     lowest, highest = critics.from_bin_scale(critics.centres[[0, -1]]).tolist()
     if least < lowest - 0.01 or most > highest:
         problem = f"returns run from {least:.3g} to {most:.3g}, but the critics' bins from {lowest:.3g} to {highest:.3g}"
@@ -1253,7 +1207,9 @@ def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args)
     with Run(args, episodes_per_round=args.k) as run:
-        check_settings(args, run.round_steps)
+        if args.buffer_size < run.round_steps:
+            raise Refusal(f"--buffer-size must hold one round of trials: raise it to {run.round_steps} or more")
+        check_model(args)
         replay = Replay(args, run.device)
         learner = Learner(make_model(args), run.num_tasks, args, replay, run.device)
         success, steps = np.zeros(run.num_tasks), np.zeros(run.num_tasks, int)  # the first is a moving average
@@ -1261,11 +1217,6 @@ def train(args: Args) -> Record:
         run.keep(learner=learner, statistics=statistics, replay=ReplayFiles(replay))  # for resuming
         run.score = functools.partial(score_splits, run)  # type: ignore[method-assign]
         tasks = {"log_alpha": learner.log_alpha, "success": statistics["success"]}
-
-        def learn() -> None:
-            if replay.count:
-                for _ in updates_due(run, args.steps_per_update):
-                    learner.update()
 
         for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics, tasks=tasks):
             shares = 1 + args.focus * (1 - success)  # tasks that still fail get more trials and more windows
@@ -1277,13 +1228,13 @@ def train(args: Args) -> Record:
             trials = Trials(task_ids, learner)
             for episode in range(1, args.k + 1):
                 run.start_episodes(task_ids, same_goals=episode > 1)
-                trials.play_episode(envs, episode == args.k, learn)
+                trials.play_episode(run, envs, is_last=episode == args.k)
                 np.add.at(steps, task_ids, envs.steps)
                 run.log({f"charts/success_episode_{episode}": envs.solved.mean()})
-            played = trials.finish(envs.obs)
-            check_returns(run, played, learner.critics)
-            replay.add(played)
-            learner.model.track(played["tokens"][np.arange(replay.length + 1) <= trials.count[:, None]])
+            finished = trials.finish(envs.obs)
+            check_returns(run, finished, learner.critics)
+            replay.add(finished)
+            learner.model.track(trials.arrays["tokens"][trials.played].to(run.device))
             for task, solved in zip(task_ids, envs.solved, strict=True):
                 success[task] += 0.1 * (solved - success[task])
             run.log({f"steps/{name}": count for name, count in zip(run.task_names, steps, strict=True)})
@@ -1808,8 +1759,6 @@ def choose_tasks(settings: Record) -> Record:
         settings = settings | {"test_tasks": held_out}
     if not settings.keys() & {"benchmark", "tasks"}:
         return settings
-    if re.fullmatch(r"mt\d+", benchmark.lower()):
-        raise Refusal(f"this meta-RL script cannot run {benchmark}; use mtsac_mt.py --benchmark {benchmark}")
     tasks = tasks or (SUITES.get(benchmark, []) if benchmark in benchmarks else [benchmark])
     if tasks == SUITES.get(benchmark) and list(held_out) in ([], TEST_SUITES[benchmark]):
         return settings | {"benchmark": benchmark, "tasks": (), "test_tasks": ()}
@@ -1886,13 +1835,10 @@ def evaluate(
     horizon: int,
     episodes: int = 3,
     scored: int = 1,
-    blind: bool = False,
-    wipe_memory: bool = False,
+    blind: bool = False,  # the scored episodes give no rewards
+    wipe_memory: bool = False,  # a control: the agent forgets the other episodes
 ) -> Record:
-    """A trial on each of the first `num_goals` goals of every task. Success at any step of an episode counts.
-
-    The last `scored` episodes count, and if `blind` they give no rewards. `wipe_memory` is a control: it forgets the others.
-    """
+    """A trial on each of the first `num_goals` goals of every task, of which the last `scored` episodes count."""
     names, pairs = list(goals), len(goals) * num_goals
     outcomes = np.zeros((3, episodes, len(names), num_goals))
     for batch in np.array_split(np.arange(pairs), math.ceil(pairs / EVAL_ROWS)):
