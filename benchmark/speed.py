@@ -43,7 +43,8 @@ def main() -> None:
     check_json_output(options.json, lambda content: content.keys() == {"versions", "hardware", "header", "rows"})
     against = find_script(options.against) if options.against else None
     chosen = [*options.only, "variants"] if against and "command" not in options.only else options.only
-    rows_by_section, rows = sections(against, options.turns), []
+    rows_by_section = sections(against, options.turns)
+    rows: list[list] = []
     for name in dict.fromkeys(chosen):
         print(f"Measuring {name}", flush=True)
         rows += rows_by_section[name]

@@ -1,6 +1,5 @@
 """Multi-task SAC with published architectures and PCGrad, on Meta-World, in one file. Documentation: docs/mtsac_variants.md.
 
-    python cleanmeta/mtsac_variants_mt.py --architecture moore
     python cleanmeta/mtsac_variants_mt.py --architecture multihead --pcgrad
 
 Every batch is (tasks, rows, ...), with equal rows for each task, so the weights of single tasks take one batched product.
@@ -54,7 +53,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Architecture", "Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args"]
-__all__ += ["pcgrad_weights", "train", "training_env"]
+__all__ += ["NETWORK_SETTINGS", "pcgrad_weights", "train", "training_env"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -802,8 +801,9 @@ def train(args: Args) -> Record:
             if args.whiten and thawed == 1:  # new statistics would change a frozen policy
                 played = torch.arange(replay.length + 1)[:, None, None] <= replay.length - episodes["unplayed"].T
                 learner.actor.whitening.track(episodes["obs"].transpose(0, 2)[played])  # from (steps, tasks, episodes, ...)
+            last_row: Any = run.marked["last_row"]  # it holds the totals so far, and survives a resume
             for name, steps in zip(run.task_names, envs.steps.reshape(run.num_tasks, -1).sum(1), strict=True):
-                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
+                run.log({f"steps/{name}": last_row.get(f"steps/{name}", 0) + steps})
             run.log(learner.metrics() if learning else {})
     return run.result
 

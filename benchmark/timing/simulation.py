@@ -16,7 +16,7 @@ def simulate(tasks: list[str], steps: int, experts: bool) -> tuple[float, float]
     rng, seconds = np.random.RandomState(0), np.zeros(2)
     for task in tasks:
         goal = simulator.draw_goals(simulator.make_env, task, simulator.Args(), rng, 1)[0]
-        envs = simulator.lean_env(task), metaworld.ALL_V3_ENVIRONMENTS[task]()
+        envs: tuple = simulator.lean_env(task), metaworld.ALL_V3_ENVIRONMENTS[task]()
         expert = ENV_POLICY_MAP[task]()
         description = {"env_cls": type(envs[1]), "rand_vec": goal, "partially_observable": False}
         for env in envs:
