@@ -40,9 +40,9 @@ SIGNATURES = {
 EARLIER_MEANINGS: dict[str, dict[str, Any]] = {
     "mtsac_mt": dict(rescue=False, elite=0.0, reward_power=1.0, average_over=1),
     "mtppo_mt": dict(average_over=1, cool_down=[]),
-    "te_ppo_mt50": dict(
-        focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0, average_over=1, cool_down=[]
-    ),
+    "te_ppo_mt50": dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)
+    | dict(average_over=1, cool_down=[], freeze_embeddings=False, init_from=None, frozen_rounds=5)
+    | dict(reward_function_version="v2", train_goals=50),
     "rl2_transformer_ml": dict(
         context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial", retry_noise=0.0, reward_range=[0, 10]
     ),

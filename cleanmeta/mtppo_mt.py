@@ -596,7 +596,7 @@ def train(args: Args) -> Record:
                 torch._foreach_lerp_([*policy.parameters()], [weight.data for weight in learner.policy.parameters()], 1 / span)
                 policy.inputs.load_state_dict(learner.policy.inputs.state_dict())
             for name, steps in zip(run.task_names, envs.steps.reshape(run.num_tasks, -1).sum(1), strict=True):
-                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})  # type: ignore[attr-defined]
     return run.result
 
 

@@ -284,7 +284,7 @@ class GaussianMlp(nn.Module):
     def __init__(self, inputs: int, widths: Sequence[int], size: int, first_std: float, max_std: float, args: Args) -> None:
         super().__init__()
         self.net: Any = mlp(inputs, widths, 2 * size, args)
-        self.head = self.net[-1]
+        self.head: Any = self.net[-1]
         self.log_max_std, self.std_offset = math.log(max_std), math.log(first_std / (max_std - first_std))
         if args.network == "layernorm":  # start near a mean of 0
             self.head.weight.data.mul_(0.05)
@@ -742,7 +742,7 @@ def train(args: Args) -> Record:
                 torch._foreach_lerp_([*policy.parameters()], [weight.data for weight in learner.policy.parameters()], 1 / span)
             for name in run.task_names:
                 steps = envs.steps[np.array(run.tasks) == name].sum()
-                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})  # type: ignore[attr-defined]
     return run.result
 
 
