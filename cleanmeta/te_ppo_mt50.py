@@ -287,8 +287,8 @@ class GaussianMlp(nn.Module):
         self.head: Any = self.net[-1]
         self.log_max_std, self.std_offset = math.log(max_std), math.log(first_std / (max_std - first_std))
         if args.network == "layernorm":  # start near a mean of 0
-            self.head.weight.data.mul_(0.05)
-            self.head.bias.data.zero_()
+            self.head.get_parameter("weight").data.mul_(0.05)
+            self.head.get_parameter("bias").data.zero_()
 
     def forward(self, inputs: Tensor) -> Gaussian:
         mean, raw_std = self.net(inputs).float().chunk(2, -1)
