@@ -393,8 +393,8 @@ class Replay(EpisodeStore):
             "terminated": (),
         }
         super().__init__(args.buffer_size // args.episode_length, self.shapes, device)
-        self.stats = {"best_return": torch.full((num_tasks,), 5 / args.action_repeat)}  # a floor, for faint rewards
-        self.stats |= {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
+        self.stats = {"mean": torch.zeros(num_tasks), "variance": torch.ones(num_tasks)}
+        self.stats["best_return"] = torch.full((num_tasks,), 5 / args.action_repeat)  # a floor, for faint rewards
         self.lookahead = torch.arange(args.n_step, device=device)
         # `plan` fills these in place: slots sorted by task, and for each row of a batch its task's part of that list.
         self.slots_by_task = torch.zeros(self.capacity, dtype=torch.long, device=device)
@@ -592,12 +592,12 @@ class Curriculum:
         odds[task] = 0
         return self.rng.choice(len(odds), p=odds / odds.sum())
 
-    def plan(self, num_envs: int, length: int) -> tuple[ndarray, ndarray]:
+    def plan(self, num_envs: int, length: int) -> tuple[ndarray, Tensor]:
         """A round's tasks (envs,), and whose one-hot acts at each step (length, envs). Lenders play the first 20 to 80%."""
         self.tasks = spread(self.shares(), num_envs, self.rng.random())
         self.lenders = np.array([self.choose_lender(task) for task in self.tasks])
         handovers = self.rng.uniform(0.2, 0.8, num_envs) * length
-        return self.tasks, np.where(np.arange(length)[:, None] < handovers, self.lenders, self.tasks)
+        return self.tasks, torch.tensor(np.where(np.arange(length)[:, None] < handovers, self.lenders, self.tasks))
 
     def detours(self, length: int) -> Tensor:
         """Perturbations (length, envs, 4) for stalled tasks. The policy corrects single-step noise, so each is held."""
@@ -654,11 +654,12 @@ def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
 # --- end ---
 
 
-def play_round(run: "Run", learner: Learner, curriculum: Curriculum, learning: bool) -> Tensors:
+def play_round(run: "Run", learner: Learner, curriculum: Curriculum) -> Tensors:
     """Plays an episode in every environment, and learns while the workers simulate. Returns those episodes."""
     args, envs, replay = run.args, run.envs, learner.replay
     task_ids, acting_tasks = curriculum.plan(run.num_envs, replay.length)
     detours = curriculum.detours(replay.length) if args.rescue else torch.zeros(replay.length)
+    learning = replay.count > 0 and run.env_steps >= args.learning_starts
     if learning:
         replay.plan(curriculum.shares(), run.rng.random())
     episodes = {name: np.zeros((run.num_envs, *shape), np.float32) for name, shape in replay.shapes.items()}
@@ -666,11 +667,11 @@ def play_round(run: "Run", learner: Learner, curriculum: Curriculum, learning: b
     noise = torch.randn(run.num_envs, ACTION_DIM, device=run.device)
     for step in range(replay.length):
         noise = args.noise_correlation * noise + math.sqrt(1 - args.noise_correlation**2) * torch.randn_like(noise)
-        obs, task = (torch.tensor(array, device=run.device) for array in (episodes["obs"][:, step], acting_tasks[step]))
+        obs = torch.tensor(episodes["obs"][:, step], device=run.device)
         with torch.no_grad():
-            action = learner.actor.sample(obs, task, noise)[0].cpu()
+            action = learner.actor.sample(obs, acting_tasks[step], noise)[0].cpu()
         episodes["action"][:, step] = (action + detours[step]).clamp(-1, 1).numpy()
-        episodes["unplayed"] += np.where(envs.steps_left > 0, 0, 1)
+        episodes["unplayed"][envs.steps_left == 0] += 1
         envs.step_async(episodes["action"][:, step])
         if learning:
             for _ in updates_due(run, args.steps_per_update):
@@ -679,7 +680,7 @@ def play_round(run: "Run", learner: Learner, curriculum: Curriculum, learning: b
         episodes["obs"][:, step + 1] = extract_features(next_obs, args.features)
         episodes["success"][:, step] = envs.succeeding
     episodes["task"][:], episodes["terminated"][:] = task_ids, envs.terminated
-    return {name: torch.from_numpy(array) for name, array in episodes.items()}
+    return tree_map_only(ndarray, torch.from_numpy, episodes)
 
 
 def train(args: Args) -> Record:
@@ -703,16 +704,15 @@ def train(args: Args) -> Record:
             thawed, learner.anchors[:] = warm_start_schedule(run, args.learning_starts)
             for group in learner.actor_optimizer.param_groups:
                 set_rate(group, thawed * args.policy_lr)
-            learning = replay.count > 0 and run.env_steps >= args.learning_starts
-            episodes = play_round(run, learner, curriculum, learning)
+            episodes = play_round(run, learner, curriculum)
             replay.add(episodes)
             replay.track_rewards(episodes)
             curriculum.record(envs)
             if args.whiten and thawed == 1:  # new statistics would change a frozen policy
                 played = torch.arange(replay.length + 1)[:, None] <= replay.length - episodes["unplayed"]  # (steps, envs)
                 learner.actor.whitening.track(episodes["obs"].transpose(0, 1)[played])
-            run.log({f"steps/{name}": steps for name, steps in zip(run.task_names, curriculum.steps, strict=True)})
-            run.log(learner.metrics() if learning else {})
+            run.log({f"steps/{name}": curriculum.steps[task] for task, name in enumerate(run.task_names)})
+            run.log(learner.metrics() if learner.updates else {})
     return run.result
 
 
@@ -920,7 +920,7 @@ class LeanEnv(SawyerXYZEnv):
         state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
         mujoco.mj_getState(self.model, self.data, state, PHYSICS)
         inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
-        key = hash(b"".join(map(np.array, inputs)))
+        key = hash(tuple(np.asarray(value).tobytes() for value in inputs))
         if key not in SETTLED_PHYSICS:
             if len(SETTLED_PHYSICS) > 5_000:
                 SETTLED_PHYSICS.clear()
@@ -1014,9 +1014,9 @@ def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.Random
 
 def fingerprint(env: Any) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
-    numbers = [value for value in vars(env).values() if isinstance(value, int | float | ndarray | Box)]
+    plain = [x for key, x in vars(env).items() if isinstance(x, int | float | str | ndarray | Box) and key != "fullpath"]
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), numbers, inner])
+    return pickle.dumps([str(env), *vars(env), plain, inner])
 
 
 def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
@@ -1035,8 +1035,7 @@ def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bo
     if len(first_obs) != observation_size(args):
         raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
     if observations[0] != observations[2]:
-        remedy = "normalise inside the agent, as MT-SAC's --whiten does, and draw random numbers from self.np_random"
-        raise Refusal(f"the observations of {env} depend on earlier episodes, so its policy could not be scored; {remedy}")
+        raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
     return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
 
 
@@ -1045,7 +1044,8 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
     about: Record = {"environment": None, "training_environment": None, "repeatable": True}
     digest = sha256()
     for task in goals:
-        is_stock = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv).__module__.startswith("metaworld.")
+        members = vars(metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)).values()
+        is_stock = all(member.__module__.startswith("metaworld.") for member in members if callable(member))
         marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
         for key, builder in [("environment", make_env), ("training_environment", training_env)]:
             with build_env(builder, task, args) as env:
@@ -1392,8 +1392,7 @@ def load_agent(run_dir: str | Path, **options: Any) -> Agent:
         if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
             raise ValueError("its actions differ")
     except (KeyError, RuntimeError, ValueError, Refusal) as error:
-        remedy = f"use the code that trained it: --script {folder / SCRIPT}"
-        raise Refusal(f"this script does not reproduce the policy of {folder} ({error!r:.150}); {remedy}") from None
+        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
     return new_agent(weights, args, **options)
 
 
@@ -1720,7 +1719,7 @@ class Run(ExitStack):
         state, self.weights = states_of(self.parts), states_of(self.networks)
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        self.marked = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
+        self.marked: Record = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
 
     def _save(self) -> None:
         self.writer.flush()

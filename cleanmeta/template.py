@@ -410,7 +410,7 @@ class LeanEnv(SawyerXYZEnv):
         state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
         mujoco.mj_getState(self.model, self.data, state, PHYSICS)
         inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
-        key = hash(b"".join(map(np.array, inputs)))
+        key = hash(tuple(np.asarray(value).tobytes() for value in inputs))
         if key not in SETTLED_PHYSICS:
             if len(SETTLED_PHYSICS) > 5_000:
                 SETTLED_PHYSICS.clear()
@@ -504,9 +504,9 @@ def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.Random
 
 def fingerprint(env: Any) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
-    numbers = [value for value in vars(env).values() if isinstance(value, int | float | ndarray | Box)]
+    plain = [x for key, x in vars(env).items() if isinstance(x, int | float | str | ndarray | Box) and key != "fullpath"]
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), numbers, inner])
+    return pickle.dumps([str(env), *vars(env), plain, inner])
 
 
 def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
@@ -525,8 +525,7 @@ def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bo
     if len(first_obs) != observation_size(args):
         raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
     if observations[0] != observations[2]:
-        remedy = "normalise inside the agent, as MT-SAC's --whiten does, and draw random numbers from self.np_random"
-        raise Refusal(f"the observations of {env} depend on earlier episodes, so its policy could not be scored; {remedy}")
+        raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
     return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
 
 
@@ -535,7 +534,8 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
     about: Record = {"environment": None, "training_environment": None, "repeatable": True}
     digest = sha256()
     for task in goals:
-        is_stock = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv).__module__.startswith("metaworld.")
+        members = vars(metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)).values()
+        is_stock = all(member.__module__.startswith("metaworld.") for member in members if callable(member))
         marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
         for key, builder in [("environment", make_env), ("training_environment", training_env)]:
             with build_env(builder, task, args) as env:
@@ -882,8 +882,7 @@ def load_agent(run_dir: str | Path, **options: Any) -> Agent:
         if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
             raise ValueError("its actions differ")
     except (KeyError, RuntimeError, ValueError, Refusal) as error:
-        remedy = f"use the code that trained it: --script {folder / SCRIPT}"
-        raise Refusal(f"this script does not reproduce the policy of {folder} ({error!r:.150}); {remedy}") from None
+        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
     return new_agent(weights, args, **options)
 
 
@@ -1172,7 +1171,7 @@ class Run(ExitStack):
         state, self.weights = states_of(self.parts), states_of(self.networks)
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        self.marked = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
+        self.marked: Record = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
 
     def _save(self) -> None:
         self.writer.flush()

@@ -165,3 +165,24 @@ def recipe(title):
     diff = re.search(rf"## {title}\n.*?```diff\n(.*?)```", page, re.DOTALL)[1]
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     return [tuple("".join(line[1:] for line in hunk if line[0] != other_side) for other_side in "+-") for hunk in hunks]
+
+
+def goals_of(task, seed=42):
+    return template.draw_goals(template.make_env, task, template.Args(), np.random.RandomState(seed))
+
+
+def started(task, goal, **settings):
+    """A lean environment, and its first observation on this goal."""
+    args = template.Args(**settings)
+    env = template.make_env(task, args)
+    return env, template.start_episode(env, args, task, goal, 0)
+
+
+def wrap_envs(monkeypatch, script, wrapper, builder="make_env"):
+    original = getattr(script, builder)
+    monkeypatch.setattr(script, builder, lambda task, args: wrapper(original(task, args)))
+
+
+def fixed_schedule(script):
+    """Flags under which an extended run equals a straight one: by default, PPO's cool-down follows the first budget."""
+    return ("--cool-down", 100, 300) if script in (mtppo, ppo) else ()

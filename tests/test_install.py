@@ -1,4 +1,4 @@
-"""Scripts stand alone, their common blocks agree, and the package installs."""
+"""Scripts stand alone, keep within their ceilings, and the package installs."""
 
 import ast
 import cProfile
@@ -6,11 +6,10 @@ import os
 import shutil
 import subprocess
 import sys
+import tokenize
 
 import pytest
 from helpers import ROOT
-
-from tools.sync import stale_scripts
 
 SCRIPTS = sorted((ROOT / "cleanmeta").glob("[!_]*.py"))
 # Only flags that every script has.
@@ -41,23 +40,6 @@ def test_a_script_reads_its_flags_under_a_profiler(script):
     assert namespace["parse_args"](["--seed", "3"]).seed == 3
 
 
-def test_common_blocks_agree():
-    assert not stale_scripts(ROOT / "cleanmeta"), "run `make sync`"
-
-
-def test_sync_corrects_only_the_blocks(tmp_path):
-    def block(name, body):
-        return f"# --- begin common block: {name} ---\n{body}\n# --- end common block: {name} ---\n"
-
-    (tmp_path / "template.py").write_text(block("a", r"new = '\1'") + block("b", "unused"))
-    (tmp_path / "other.py").write_text("own\n" + block("a", "old") + "own\n")
-    assert stale_scripts(tmp_path) == {tmp_path / "other.py": "own\n" + block("a", r"new = '\1'") + "own\n"}
-    for text in (block("c", ""), block("a", "").replace("end", "and")):
-        (tmp_path / "other.py").write_text(text)
-        with pytest.raises(ValueError, match="other.py"):
-            stale_scripts(tmp_path)
-
-
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
     def run(*command, cwd=tmp_path):
@@ -83,7 +65,8 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "cleanmeta"}
     assert not list(site.rglob("*.pt"))
     assert {path.name for path in (site / "bin").iterdir()} == {
-        f"cleanmeta-{name}" for name in "run report evaluate video speed demonstrations transfer embeddings".split()
+        f"cleanmeta-{name}"
+        for name in "run report evaluate video speed demonstrations transfer embeddings baselines upgrade".split()
     }
     if source == "git":
         assert all((site / "cleanmeta" / script.name).read_bytes() == script.read_bytes() for script in SCRIPTS)
@@ -94,3 +77,27 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
             site / "bin/cleanmeta-run", "mtsac_mt", "--seeds", 1, "--out", "out", "--", *BRIEF.split()[:-2]
         )
         assert "policy" in run(site / "bin/cleanmeta-evaluate", "out/seed1", "--goals", 1, "--episode-length", 5)
+
+
+CEILINGS = {"template": 1200, "mtppo_mt": 1600, "mtsac_variants_mt": 1850, "rl2_transformer_ml": 2350}
+
+
+@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
+def test_a_script_and_its_plumbing_keep_within_their_ceilings(script):
+    text = script.read_text(encoding="utf-8")
+    imports = text[text.index("\nimport ") : text.index("\n__all__")]
+    plumbing = text[text.index("Below this line is plumbing") :]
+    assert text.count("\n") <= CEILINGS.get(script.stem, 1750)
+    assert (imports + plumbing).count("\n") <= (1170 if script.stem.endswith("_ml") else 1100)
+
+
+@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions split f-strings into several tokens")
+def test_mtsac_keeps_within_its_tokens():
+    with (ROOT / "cleanmeta/mtsac_mt.py").open("rb") as file:
+        kinds = [token.type for token in tokenize.tokenize(file.readline)]
+    assert sum(kind in (tokenize.NAME, tokenize.OP, tokenize.NUMBER, tokenize.STRING) for kind in kinds) <= 19_500
+
+
+def test_the_tools_keep_within_their_ceiling():
+    paths = [*ROOT.glob("benchmark/*.py"), *ROOT.glob("benchmark/*/*.py"), *ROOT.glob("tools/*.py")]
+    assert sum(path.read_bytes().count(b"\n") for path in paths) <= 4000

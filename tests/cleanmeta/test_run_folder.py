@@ -11,14 +11,27 @@ import signal
 import subprocess
 import sys
 import termios
-from contextlib import nullcontext
-from unittest import mock
 
+import gymnasium
 import numpy as np
 import psutil
 import pytest
 import torch
-from helpers import SCRIPT, TINY, contents, every_script, learned, read_evals, start, train, train_with, wait_for
+from helpers import (
+    SCRIPT,
+    TINY,
+    contents,
+    every_script,
+    fixed_schedule,
+    learned,
+    read_config,
+    read_evals,
+    start,
+    train,
+    train_with,
+    wait_for,
+    wrap_envs,
+)
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from cleanmeta import mtsac_mt as sac
@@ -26,7 +39,6 @@ from cleanmeta import te_ppo_mt50 as ppo
 
 LONG = "--total-timesteps", 1360
 INTERRUPTIBLE = "--total-timesteps", 4000  # lasts until a signal arrives
-needs_a_worker = pytest.mark.skipif(sac.usable_cores() < 2, reason="one core has no room for a worker")
 
 
 def logged(folder):
@@ -81,18 +93,9 @@ def test_files(finished):
     assert all(torch.load(path, weights_only=True)["format"] == 2 for path in finished.rglob("*.pt"))
 
 
-def test_logged_steps_are_real_and_all_goals_are_visited(tmp_path, monkeypatch):
-    steps, goals, step, reset = [], set(), sac.SharedTask.step, sac.SharedTask.reset
-    monkeypatch.setattr(sac.SharedTask, "step", lambda *arguments: (steps.append(arguments[3]), step(*arguments))[1])
-    monkeypatch.setattr(sac.SharedTask, "reset", lambda task, goal, *_: (goals.add(goal.tobytes()), reset(task, goal))[1])
-    flags = "--tasks reach-v3 --episode-length 4 --envs-per-task 20 --total-timesteps 1990 --eval-every 0 --num-workers 0"
-    result = train(tmp_path, *flags.split())
-    assert result["env_steps"] == 2000 == sum(steps) - 2 * 12 == logged(tmp_path)["steps/reach-v3"][-1][1]
-    assert len(goals) == 50
-
-
 @pytest.mark.parametrize(
-    "flags", ["--num-workers 0", "--eval-every 0", "--eval-every 80 --eval-goals 2", "--checkpoint-seconds 0"]
+    "flags",
+    ["--num-workers 0", "--eval-every 0", "--eval-every 80 --eval-goals 2", "--checkpoint-seconds 0", "--num-workers 3"],
 )
 def test_one_seed_gives_one_run(finished, tmp_path, flags):
     train(tmp_path, *flags.split())
@@ -149,24 +152,22 @@ def test_a_signal_abandons_an_evaluation_and_the_printed_command_resumes(tmp_pat
     assert [row["env_steps"] for row in read_evals(folder)] == [800]
 
 
-@needs_a_worker
 def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
-    process = start(tmp_path, "--total-timesteps", "1e7", "--checkpoint-seconds", 0)
+    process = start(tmp_path, "--total-timesteps", "1e7", "--checkpoint-seconds", 0, "--num-workers", 1)
     try:
         wait_for(has_evaluated(tmp_path))
-        with pytest.raises(sac.Refusal, match="another process"):
+        with pytest.raises(sac.Refusal, match="is in use"):
             train(tmp_path, "--total-timesteps", "1e7")
         psutil.Process(process.pid).children()[0].kill()
         output = process.communicate(timeout=60)[0]
     finally:
         process.kill()
-    assert process.returncode == 1 and "died with exit code -9" in output and "Traceback" not in output
+    assert process.returncode == 1 and "died" in output and "Traceback" not in output
     assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
 
 
-@needs_a_worker
 def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
-    process = start(tmp_path, "--total-timesteps", "1e7")
+    process = start(tmp_path, "--total-timesteps", "1e7", "--num-workers", 1)
     wait_for(has_evaluated(tmp_path))
     (worker,) = psutil.Process(process.pid).children()
     try:
@@ -181,18 +182,18 @@ def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
 
 @every_script
 def test_settings_that_a_command_leaves_out_are_the_folders_own(script, tmp_path):
-    steps = train_with(script, tmp_path / "a", "--seed", 5, "--total-timesteps", 160)["env_steps"]
+    steps = train_with(script, tmp_path / "a", "--seed", 5, "--total-timesteps", 160, *fixed_schedule(script))["env_steps"]
     script.train(script.parse_args(["--run-dir", str(tmp_path / "a"), "--total-timesteps", str(steps + 1)]))
     script.train(script.Args(run_dir=str(tmp_path / "a"), total_timesteps=2 * steps))
-    train_with(script, tmp_path / "b", "--seed", 5, "--total-timesteps", 2 * steps)
+    train_with(script, tmp_path / "b", "--seed", 5, "--total-timesteps", 2 * steps, *fixed_schedule(script))
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 
 def test_another_preset_or_script_is_refused_in_a_runs_folder(run):
     before = contents(run)
-    with pytest.raises(sac.Refusal, match="--features was relative, now raw"):
+    with pytest.raises(sac.Refusal, match="--preset was fast, now reference"):
         train(run, "--preset", "reference")
-    with pytest.raises(ppo.Refusal, match="another script's run"):
+    with pytest.raises(ppo.Refusal, match="under its own .*script.py"):
         train_with(ppo, run)
     assert contents(run) == before
 
@@ -206,7 +207,7 @@ def test_a_finished_run_is_left_alone(run):
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        ("--gamma 0.5 --seed 9", "--gamma was 0.98, now 0.5, --seed was 1, now 9"),
+        ("--gamma 0.5 --seed 9", "--seed was 1, now 9, --gamma was 0.98, now 0.5"),
         ("--total-timesteps 80", "has trained for 800 steps"),
     ],
 )
@@ -218,7 +219,7 @@ def test_other_settings_are_refused(run, flags, message):
 
 
 @pytest.mark.parametrize("name", ["checkpoint.pt", "replay/*.pt"])
-@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing", "newer"])
+@pytest.mark.parametrize("damage", ["truncated", "flipped", "missing"])
 def test_damage_is_refused_and_nothing_is_lost(run, name, damage):
     path = next(run.glob(name))
     content = bytearray(path.read_bytes())
@@ -227,10 +228,8 @@ def test_damage_is_refused_and_nothing_is_lost(run, name, damage):
     path.write_bytes(content[:-100] if damage == "truncated" else content)
     if damage == "missing":
         path.unlink()
-    if damage == "newer":
-        torch.save(torch.load(path) | {"format": 3}, path)
     before = contents(run)
-    with pytest.raises(sac.Refusal, match=f"{path.name}.*{'newer' if damage == 'newer' else 'missing or damaged'}"):
+    with pytest.raises(sac.Refusal, match=f"{path.name}.*missing or damaged"):
         train(run, *LONG)
     assert contents(run) == before
 
@@ -246,10 +245,10 @@ def test_replay_chunks_are_written_once_and_dropped_when_stale(tmp_path, monkeyp
 @pytest.mark.parametrize("failing", ["*-*.pt", "policy.pt", "checkpoint.pt", "result.json"])
 def test_a_full_disk_keeps_the_last_checkpoint(run, uninterrupted, monkeypatch, failing):
     def fsync(descriptor):
-        if list(run.rglob(f"{failing}.partial")):
+        if [path for path in run.rglob(f"{failing}.partial") if "finished" not in path.parent.name]:
             raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(sac.Fault, match="No space left"):
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="No space left"):
         patch.setattr(os, "fsync", fsync)
         train(run, *LONG)
     assert not list(run.rglob("*.partial"))
@@ -271,7 +270,7 @@ def test_a_log_that_cannot_grow_ends_the_run_with_the_cause(tmp_path):
 def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = (run / "checkpoint.pt").read_bytes()
     monkeypatch.setattr(sac.Replay, "reward_scales", lambda self: torch.full((2,), np.nan))
-    with pytest.raises(sac.Fault, match="non-finite"):
+    with pytest.raises(FloatingPointError, match="non-finite"):
         train(run, *LONG, "--checkpoint-seconds", 0)
     assert (run / "checkpoint.pt").read_bytes() == before
 
@@ -283,26 +282,45 @@ def test_tracking_offline(tmp_path):
     assert all(text in record for text in (b"a-project", b"mt-custom__mtsac_mt", b"global_step", b"eval/success"))
 
 
-@pytest.mark.parametrize(("error", "code"), [(None, 0), (sac.Stopped(signal.SIGTERM), 143), (sac.Fault("broken"), 1)])
-def test_the_tracker_gets_the_exit_code(tmp_path, monkeypatch, error, code):
-    wandb = mock.Mock()
-    monkeypatch.setitem(sys.modules, "wandb", wandb)
-    monkeypatch.setattr(sac.Learner, "update", mock.Mock(side_effect=error))
-    with pytest.raises(type(error)) if error else nullcontext():
-        train(tmp_path, "--track", "--total-timesteps", 160)
-    wandb.init().finish.assert_called_once_with(exit_code=code)
-
-
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     near, far = pty.openpty()
     termios.tcsetwinsize(far, (24, 120))
     subprocess.run([sys.executable, SCRIPT, *TINY, "--run-dir", tmp_path], stdout=far, stderr=far, check=True)
     screen = os.read(near, 65536).decode()
-    assert "100%|" in screen and "steps/s, success 0.0%" in screen and "left |" not in screen
+    assert "100%|" in screen and "success 0.0%" in screen
 
 
-def test_no_time_is_left_once_the_last_round_passes_the_budget(capsys):
-    log = mock.Mock(began=(0.0, 0), printed_at=1e-9, latest="", bar=mock.Mock(total=100, n=0, disable=True))
-    with mock.patch("time.monotonic", return_value=20.0):
-        sac.LogBook.progress(log, 200)
-    assert "| 00:00 left" in capsys.readouterr().out
+def test_logged_steps_are_real_and_all_goals_are_visited(tmp_path, monkeypatch):
+    goals = []
+
+    class Counting(gymnasium.Wrapper):
+        def step(self, action):
+            goals.append(self.unwrapped._last_rand_vec.tobytes())
+            return self.env.step(action)
+
+    wrap_envs(monkeypatch, sac, Counting, "training_env")
+    monkeypatch.setattr(sac, "check_problem", lambda *_: {})
+    flags = "--tasks reach-v3 --episode-length 4 --envs-per-task 20 --total-timesteps 1990 --eval-every 0 --num-workers 0"
+    assert train(tmp_path, *flags.split())["env_steps"] == 2000 == len(goals) == logged(tmp_path)["steps/reach-v3"][-1][1]
+    assert len(set(goals)) == 50
+
+
+def test_a_newer_format_is_refused(run):
+    config = read_config(run)
+    (run / "config.json").write_text(json.dumps(config | {"run": config["run"] | {"format": 3}}))
+    with pytest.raises(sac.Refusal, match="not of format 2"):
+        train(run)
+
+
+@pytest.mark.parametrize("part", [{"size": 0}, {"sizes": np.zeros(2)}, [0], 0])
+def test_state_that_could_not_be_restored_is_refused_at_once(part):
+    with sac.Run(sac.parse_args(TINY)) as run, pytest.raises(sac.Refusal, match="cannot restore counts"):
+        run.keep(counts=part)
+
+
+def test_resuming_under_another_mujoco_records_both_versions(run, monkeypatch):
+    first, version = read_config(run)["run"]["versions"]["mujoco"], sac.metadata.version
+    monkeypatch.setattr(sac.metadata, "version", lambda name: "9.9" if name == "mujoco" else version(name))
+    train(run, "--total-timesteps", 880)
+    code = read_config(run)["run"]["code"]
+    assert [(part["versions"]["mujoco"], part["from_step"]) for part in code] == [(first, 0), ("9.9", 800)]

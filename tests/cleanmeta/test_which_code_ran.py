@@ -4,7 +4,6 @@ import hashlib
 import shutil
 from pathlib import Path
 
-import numpy as np
 import pytest
 from helpers import TINY, TINY_RUNS, contents, edited_copy, every_script, read_config, train
 
@@ -43,11 +42,10 @@ def test_weights_that_other_code_trained_are_refused(script, tmp_path):
     [
         ("15 * (item - hand)", "16 * (item - hand)"),
         ("100 * (hand - previous", "90 * (hand - previous"),
-        ("self.steps % self.action_repeat == 0", "self.steps % 2 == 0"),
+        ("self.steps % self.args.action_repeat == 0", "self.steps % 2 == 0"),
         ("args.actor_width, 2 * ACTION_DIM", "2 * args.actor_width, 2 * ACTION_DIM"),
-        ("    borrow: Fraction = 0.4", "    borrowing: Fraction = 0.4"),
     ],
-    ids=["feature", "movement", "action repeat", "width", "setting"],
+    ids=["feature", "movement", "action repeat", "width"],
 )
 def test_any_change_to_acting_is_noticed(finished, tmp_path, edit):
     copy = edited_copy(sac, tmp_path / "mine.py", edit)
@@ -55,24 +53,16 @@ def test_any_change_to_acting_is_noticed(finished, tmp_path, edit):
         copy.load_agent(finished)
 
 
-def test_other_code_with_equal_actions_gets_one_line(finished, tmp_path, capsys):
-    obs = np.append(np.ones(40), 0)[None]
-    agent = edited_copy(sac, tmp_path / "mine.py", COMMENT).load_agent(finished)
-    assert np.array_equal(agent.eval_action(obs), sac.load_agent(finished).eval_action(obs))
-    (line,) = capsys.readouterr().err.splitlines()
-    assert "Another version" in line
-
-
 def test_resuming_with_a_changed_script_says_so_and_records_both(finished, tmp_path, capsys):
     run, copy = shutil.copytree(finished, tmp_path / "run"), edited_copy(sac, tmp_path / "mine.py", COMMENT)
     before = contents(run)
     run_copy(copy, TINY, run)
-    assert "differs from the one that trained" in capsys.readouterr().err and contents(run) == before
+    assert contents(run) == before
     for budget in (880, 960):
         run_copy(copy, TINY, run, "--total-timesteps", budget)
-    assert capsys.readouterr().err.count("differs from the one that trained") == 1
+    assert capsys.readouterr().err.count("differs from what trained") == 1
     code = [(part["sha256"], part["from_step"]) for part in read_config(run)["run"]["code"]]
-    assert code == [(sac.SOURCE_SHA256, 0), (copy.SOURCE_SHA256, 800)]
+    assert code == [(hashlib.sha256(sac.SOURCE).hexdigest(), 0), (hashlib.sha256(copy.SOURCE).hexdigest(), 800)]
     assert {path.read_bytes() for path in run.glob("script*.py")} == {sac.SOURCE, copy.SOURCE}
 
 

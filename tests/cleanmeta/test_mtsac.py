@@ -6,38 +6,50 @@ import math
 import shutil
 import subprocess
 import sys
-from dataclasses import replace
+from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, compile_and_count_graphs, last_gradient, learned, needs_cuda, score_on_stock_metaworld, train
+from helpers import (
+    ROOT,
+    compile_and_count_graphs,
+    goals_of,
+    last_gradient,
+    learned,
+    needs_cuda,
+    score_on_stock_metaworld,
+    started,
+    train,
+    wrap_envs,
+)
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import mtsac_mt as sac
 
 CPU = torch.device("cpu")
-VARIANTS = {"fast": {"critic": "scalar"}, "reference": {"preset": "reference"}, "categorical": {"critic": "categorical"}}
+PRESETS = ["fast", "plain", "reference"]
 
 
 def small(preset="fast", **changes):
     sizes = dict(episode_length=12, buffer_size=120, batch_size=12, actor_width=16, critic_width=16)
-    return sac.Args(**sac.preset_settings(preset, 3) | sizes | changes)
+    return sac.Args(**sac.preset_settings(sac.Args(preset=preset), 3) | sizes | changes)
 
 
 def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
     torch.manual_seed(0)
     replay = sac.Replay(3, args, device)
     episodes = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
-    replay.add(episodes | {"task": torch.tensor(tasks)})
+    replay.add(episodes | {"task": torch.tensor(tasks), "unplayed": torch.zeros(len(tasks))})
     replay.plan(np.ones(3), 0.5)
     return replay
 
 
 def test_windows_match_numbers_worked_by_hand():
     args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, batch_size=200, buffer_size=12)
-    replay = sac.Replay(1, replace(args, rescue=False, reward_power=1), CPU)
-    obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features("relative"))  # episodes 0 1 2 3 and 4 5 6 7
+    replay = sac.Replay(1, args.model_copy(update={"rescue": False, "reward_power": 1}), CPU)
+    obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features(args))  # episodes 0 1 2 3 and 4 5 6 7
     rewards = torch.tensor([[1.0, 2, 4], [0, 3, 6]])
     replay.add({"obs": obs, "action": obs[:, :3, :4], "reward": rewards, "task": torch.zeros(2)})
     replay.stats["best_return"][:] = 4.5  # a scale of 2
@@ -53,30 +65,6 @@ def test_windows_match_numbers_worked_by_hand():
         [6, 6, 12, 0.5, 7],
     ]
     assert torch.equal(replay.arrays["reward"], rewards)
-
-
-@pytest.mark.parametrize("preset", ["fast", "reference"])
-def test_saved_replay_holds_raw_rewards(tmp_path, preset):
-    train(tmp_path, "--preset", preset, "--total-timesteps", 80, "--tasks", "reach-v3", "--action-repeat", 1)
-    episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
-    (task,), (goals,) = sac.make_tasks(["reach-v3"], 42, True, False)
-    features = sac.preset_settings(preset, 1).get("features", "relative")
-    starts = sac.extract_features(np.array([task.reset(goal).obs for goal in goals]), features)
-    episode = task.reset(goals[np.abs(starts - episodes["obs"][0, 0].numpy()).sum(1).argmin()])
-    rewards = [task.step(episode, action)[0] for action in episodes["action"][0].numpy()]
-    assert episodes["reward"][0].tolist() == pytest.approx(rewards)
-    assert episodes["obs"][0, -1].tolist() == pytest.approx(sac.extract_features(episode.obs[None], features)[0], abs=1e-6)
-
-
-def test_reward_statistics_match_numbers_worked_by_hand():
-    by_return = sac.Replay(2, small(action_repeat=1, gamma=0.5), CPU)
-    by_return.track_rewards(torch.tensor([1]), torch.tensor([[0.0, 16, 2, 2, 2, 2, 2]]))
-    assert by_return.reward_scales().tolist() == pytest.approx([9 / 5, 9 / 18])  # the floor, and 16 + 0.5 * 4
-    by_std = sac.Replay(2, small("reference"), CPU)
-    by_std.track_rewards(torch.tensor([0]), torch.tensor([[10.0]]))
-    assert by_std.reward_scales().tolist() == pytest.approx([(0.999 + 0.001 * 9.99**2) ** -0.5, 1])
-    by_std.track_rewards(torch.tensor([1]), torch.ones(1, 30_000))
-    assert by_std.reward_scales()[1] == pytest.approx(100)  # a constant reward stays bounded
 
 
 def test_batches_are_equal_per_task_however_uneven_the_replay():
@@ -98,14 +86,6 @@ def test_spread_is_proportional():
         shares, count = rng.uniform(1, 5, rng.integers(1, 51)), rng.integers(1, 400)
         counts = np.bincount(sac.spread(shares, count, rng.random()), minlength=len(shares))
         assert np.abs(counts - count * shares / shares.sum()).max() < 1
-
-
-def test_projection_keeps_mass_and_mean():
-    torch.manual_seed(0)
-    atoms, probs, returns = torch.linspace(-1, 10, 51), torch.randn(64, 51).softmax(1), torch.rand(64, 51) * 15 - 3
-    projected = sac.project(returns, probs)
-    assert torch.allclose(projected.sum(1), torch.ones(64))
-    assert torch.allclose(projected @ atoms, (returns.clamp(-1, 10) * probs).sum(1), atol=1e-5)
 
 
 def test_log_probabilities_match_torch_distributions():
@@ -132,7 +112,7 @@ def constant_critics(args, outputs):
 
 
 def one_row(args, reward, discount):
-    obs = torch.zeros(1, sac.count_features(args.features))
+    obs = torch.zeros(1, sac.count_features(args))
     return sac.Batch(obs, torch.tensor([1]), torch.zeros(1, 4), torch.tensor([reward]), torch.tensor([discount]), obs)
 
 
@@ -149,32 +129,6 @@ def test_scalar_losses_match_numbers_worked_by_hand():
     assert [value.item() for value in losses] == pytest.approx([-0.5 - 1, 6 * math.log(0.25), 2])
 
 
-def test_categorical_loss_matches_numbers_worked_by_hand():
-    args, logits = small(num_critics=2), torch.arange(51.0) / 10
-    targets = constant_critics(args, 100 * torch.eye(51)[[0, 50]])  # certain of -1 and of 10, so averaged to 4.5
-    loss, target = sac.categorical_critic_loss(
-        FixedActor(), constant_critics(args, [logits] * 2), targets, LOG_ALPHA, one_row(args, 1.0, 0.5)
-    )
-    assert target.item() == pytest.approx(3.5)  # 1 + 0.5 * (4.5 + 0.25 * 2)
-    assert loss.item() == pytest.approx(2 * (logits.logsumexp(0).item() - 0.1 * (3.5 + 1) / 0.22), rel=1e-5)
-
-
-@pytest.mark.parametrize("loss", [sac.scalar_critic_loss, sac.categorical_critic_loss, sac.actor_loss])
-def test_a_loss_gives_one_value_per_sample_or_their_mean(loss):
-    args = small(critic="categorical" if loss is sac.categorical_critic_loss else "scalar", num_critics=2)
-    learner = sac.Learner(3, args, filled_replay(args), CPU)
-    batch, networks = learner.replay.sample(), (FixedActor(), learner.critics)
-
-    def values(rows, *reduction):
-        part = sac.Batch(*(field[rows] for field in batch))
-        inputs = (LOG_ALPHA, part, -2.0) if loss is sac.actor_loss else (learner.targets, LOG_ALPHA, part)
-        return torch.stack(loss(*networks, *inputs, *reduction))
-
-    each = values(slice(None), "none")
-    assert torch.allclose(each, torch.stack([values([row]) for row in range(12)], 1), atol=1e-4)
-    assert torch.allclose(each.mean(1), values(slice(None)))
-
-
 def test_a_change_to_sampling_reaches_the_agent(finished, monkeypatch):
     agent = sac.load_agent(finished)
     monkeypatch.setattr(sac.Actor, "sample", lambda actor, obs, task, noise: (noise + 0.25, None))
@@ -189,16 +143,6 @@ def test_a_temperature_moves_only_with_its_tasks_samples():
     assert (learner.log_alpha != math.log(args.alpha)).tolist() == [True, False, True]
 
 
-def test_the_curriculum_favours_failing_tasks_and_good_lenders():
-    curriculum, tasks = sac.Curriculum(3, small(focus=4.0, borrow=1.0), np.random.default_rng(0)), np.arange(3)
-    for _ in range(100):
-        curriculum.record(tasks, tasks, np.array([False, True, True]), np.zeros(3))
-    curriculum.record(np.array([0, 0]), np.array([1, 2]), np.array([True, True]), np.array([5.0, 50.0]))
-    assert curriculum.shares() == pytest.approx([5, 1, 1], abs=1e-3)  # a borrowed success is not the task's own
-    assert np.bincount(curriculum.choose_lenders(np.zeros(2000, int))) / 2000 == pytest.approx([0, 0.25, 0.75], abs=0.04)
-    assert (curriculum.choose_lenders(np.ones(100, int)) == 1).all()
-
-
 @pytest.mark.parametrize(
     "flags",
     [
@@ -207,7 +151,6 @@ def test_the_curriculum_favours_failing_tasks_and_good_lenders():
         "--noise-correlation 0",
         "--focus 0 --borrow 0",
         "--network garage",
-        "--critic categorical",
         "--reward-scaling std",
         "--n-step 1",
         "--no-rescue",
@@ -223,11 +166,11 @@ def test_each_switch_trains_and_changes_the_run(finished, tmp_path, flags):
 
 
 @pytest.mark.parametrize("amp", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_the_losses_compile_with_no_graph_break(monkeypatch, variant, amp):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
     graphs, gradients = compile_and_count_graphs(monkeypatch), []
     for compiled in (True, False):
-        args = small(**VARIANTS[variant], compile=compiled, amp=amp)
+        args = small(preset, compile=compiled, amp=amp)
         learner = sac.Learner(3, args, filled_replay(args), CPU)
         for _ in range(4):
             learner.update()
@@ -237,23 +180,24 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, variant, amp):
         assert (compiled - eager).norm() < (0.05 if amp else 1e-4) * eager.norm()
 
 
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, variant):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
-    args, device = small(**VARIANTS[variant]), torch.device("meta")
+    args, device = small(preset), torch.device("meta")
     learner = sac.Learner(3, args, sac.Replay(3, args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        learner._update(train_actor=True)
-    assert {weight.grad.device for weight in learner.actor_weights + learner.critic_weights} == {device}
+        for _ in range(args.policy_frequency):
+            learner._update_all()
+    assert {weight.grad.device for weight in [*learner.actor_weights, *learner.critics.parameters()]} == {device}
 
 
 @needs_cuda
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("variant", VARIANTS)
-def test_cuda_updates_never_wait_for_the_host(variant, compiled):
+@pytest.mark.parametrize("preset", PRESETS)
+def test_cuda_updates_never_wait_for_the_host(preset, compiled):
     torch.compiler.reset()
-    args, device = small(**VARIANTS[variant], compile=compiled), torch.device("cuda", 0)
+    args, device = small(preset, compile=compiled), torch.device("cuda", 0)
     learner = sac.Learner(3, args, filled_replay(args, device), device)
     for _ in range(10):
         learner.update()
@@ -268,7 +212,7 @@ def test_cuda_updates_never_wait_for_the_host(variant, compiled):
 
 
 @needs_cuda
-@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--critic categorical --compile"])
+@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile"])
 def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train(tmp_path, "--device", "cuda", *flags.split())
@@ -289,7 +233,7 @@ def test_the_agent_holds_actions_per_row_in_batches_of_any_size(finished):
     agent.eval_action(obs[2])
     assert np.array_equal(agent.eval_action(obs[3]), [*fresh(obs[3, :4]), *fresh(obs[1, 4:])])
     assert np.array_equal(agent.eval_action(obs[0, :2]), first[:2])
-    with pytest.raises(ValueError, match="one-hot of 2"):
+    with pytest.raises(ValueError, match="one-hot"):
         agent.eval_action(np.zeros((1, 39)))
 
 
@@ -305,21 +249,6 @@ def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(
     shutil.copytree(run, shipped, ignore=lambda _, names: set(names) - {"config.json", "policy.pt"})
     score = score_on_stock_metaworld(sac.load_agent(shipped), name)
     assert score == pytest.approx((result["success"], result["return"]), abs=0.01)
-
-
-def test_a_success_adds_its_bonus_only_when_sampled():
-    args = small(episode_length=3, action_repeat=1, n_step=2, gamma=0.5, batch_size=100, buffer_size=3, reward_power=1)
-    replay, episodes = sac.Replay(1, args, CPU), sac.Episodes(np.zeros(1, int), np.zeros((1, 39)), args)
-    for step, (reward, success) in enumerate([(1.0, False), (2.0, True), (4.0, False)]):
-        episodes.add(torch.full((1, 4), step), np.zeros((1, 39)), np.array([reward]), np.array([success]))
-    replay.add_round(episodes)
-    # The episode goes on at its mean of 17/3 a step. From its second step: 12 + 4/2 + (34/3)/4.
-    assert replay.stats["best_return"].item() == pytest.approx(14 + 17 / 6)
-    replay.stats["best_return"][:] = sac.BEST_RETURN
-    replay.plan(np.ones(1), 0.5)
-    batch = replay.sample()
-    assert set(zip(batch.action[:, 0].tolist(), batch.reward.tolist(), strict=True)) == {(0, 7), (1, 14), (2, 4)}
-    assert replay.arrays["reward"].tolist() == [[1, 2, 4]]
 
 
 def test_the_reward_power_keeps_0_10_and_the_sign():
@@ -359,19 +288,9 @@ def test_the_best_episodes_by_return_get_a_quarter_of_their_tasks_rows():
     assert torch.allclose(shares, expected, atol=0.02)
 
 
-def test_only_a_task_that_fails_at_a_level_return_is_pushed_off_course():
-    curriculum, tasks = sac.Curriculum(3, small(), np.random.default_rng(0)), np.arange(3)  # stalled, improving, solved
-    for episode in range(100):
-        curriculum.record(tasks, tasks, np.array([False, False, True]), np.array([500, 10 * episode, 900]))
-        assert episode >= sac.PATIENCE or not curriculum.detours(tasks, 50).any()
-    pushes = curriculum.detours(tasks.repeat(500), 50).unflatten(1, (3, 500))  # (length, tasks, episodes, 4)
-    assert pushes.any(3).any(0).float().mean(1).tolist() == pytest.approx([0.7, 0, 0], abs=0.06)
-    assert not pushes[:15].any() and not pushes[..., 3].any()
-
-
 def test_the_replay_holds_the_pushed_actions_that_were_played(tmp_path, monkeypatch):
     push = torch.tensor([9.0, -9, 0, 0])
-    monkeypatch.setattr(sac.Curriculum, "detours", lambda _, tasks, length: push.expand(length, len(tasks), 4))
+    monkeypatch.setattr(sac.Curriculum, "detours", lambda _, length: push.expand(length, 4, 4))
     train(tmp_path, "--total-timesteps", 80, "--features", "raw")
     episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
     assert (episodes["action"][..., :2] == torch.tensor([1, -1])).all()
@@ -405,8 +324,8 @@ def test_published_conditions_have_none_of_the_fast_presets_aids(preset):
 def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
     counts, end_round = {}, sac.Run._end_round
 
-    def counting(run):
-        end_round(run)
+    def counting(run, *arguments):
+        end_round(run, *arguments)
         if run.env_steps in (800, 4800):  # the replay is full by the first
             gc.collect()
             counts[run.env_steps] = len(gc.get_objects())
@@ -426,3 +345,104 @@ def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
         0,
     )
     assert counts[4800] - counts[800] < 50  # under one object a round
+
+
+@pytest.mark.parametrize("preset", ["fast", "reference"])
+def test_saved_replay_holds_raw_rewards(tmp_path, preset):
+    flags = "--tasks reach-v3 --action-repeat 1 --train-goals 1 --features raw --total-timesteps 80".split()
+    train(tmp_path, "--preset", preset, *flags)
+    episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
+    env, _ = started("reach-v3", goals_of("reach-v3")[0])
+    observations, rewards, *_ = zip(*map(env.step, episodes["action"][0].numpy()), strict=True)
+    assert episodes["reward"][0].tolist() == pytest.approx(rewards)
+    assert episodes["obs"][0, 1:].numpy() == pytest.approx(np.array(observations), abs=1e-6)
+
+
+def episode(task, rewards, success=None, unplayed=0, terminated=0):
+    """One episode whose observations and actions count its steps."""
+    steps = torch.arange(len(rewards) + 1.0)[None, :, None]
+    arrays = {"reward": [rewards], "success": [success or [0] * len(rewards)], "task": [task]}
+    arrays |= {"unplayed": [unplayed], "terminated": [terminated]}
+    return {"obs": steps, "action": steps[:, :-1]} | {name: torch.tensor(value).float() for name, value in arrays.items()}
+
+
+def test_reward_statistics_match_numbers_worked_by_hand():
+    by_return = sac.Replay(4, small(episode_length=7, action_repeat=1, gamma=0.5, reward_power=1), CPU)
+    by_return.track_rewards(episode(1, [0, 16, 2, 2, 2, 2, 2]))
+    by_return.track_rewards(episode(2, [8, 8, 0, 0, 0, 0, 0], unplayed=5, terminated=1))
+    by_return.track_rewards(episode(3, [8, 8, 0, 0, 0, 0, 0], unplayed=5))
+    # The floor; 16 + 4/2; 8 + 8/2 and no more; 8 at every step for ever.
+    assert by_return.reward_scales().tolist() == pytest.approx([9 / 5, 9 / 18, 9 / 12, 9 / 16])
+    by_std = sac.Replay(2, small("reference", episode_length=2), CPU)
+    by_std.track_rewards(episode(0, [10, 0], unplayed=1))
+    assert by_std.reward_scales().tolist() == pytest.approx([(0.999 + 0.001 * 9.99**2) ** -0.5, 1])
+    for _ in range(100):
+        by_std.length = 300
+        by_std.track_rewards(episode(1, [1] * 300))
+    assert by_std.reward_scales()[1] == pytest.approx(100)  # a constant reward stays bounded
+
+
+def windows(replay):
+    """Every (first step, reward, discount, last step) that the replay gives, with rewards unscaled."""
+    replay.stats["best_return"][:] = sac.BEST_RETURN
+    replay.plan(np.ones(1), 0.5)
+    batch = replay.sample()
+    return torch.stack([batch.obs[:, 0], batch.reward, batch.discount, batch.next_obs[:, 0]], 1).unique(dim=0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("terminated", "expected"),
+    [(1, [[0, 2, 0.25, 2], [1, 4, 0, 3], [2, 4, 0, 3]]), (0, [[0, 2, 0.25, 2], [1, 4, 0.25, 3], [2, 4, 0.5, 3]])],
+)
+def test_a_termination_stops_bootstrapping_and_a_truncation_does_not(terminated, expected):
+    replay = sac.Replay(1, small(episode_length=5, action_repeat=1, gamma=0.5, batch_size=200, reward_power=1), CPU)
+    replay.add(episode(0, [1, 2, 4, 99, 99], unplayed=2, terminated=terminated))
+    assert windows(replay) == expected
+
+
+def test_an_early_end_reaches_the_replay_and_only_played_steps_count(tmp_path, monkeypatch):
+    class EndsAtSeven(gymnasium.Wrapper):
+        def step(self, action):
+            obs, _, _, truncated, info = self.env.step(action)
+            return obs, 3.0, self.unwrapped.curr_path_length == 7, truncated, info
+
+    wrap_envs(monkeypatch, sac, EndsAtSeven, "training_env")
+    assert train(tmp_path, "--total-timesteps", 1, "--whiten")["env_steps"] == 4 * 7
+    episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
+    assert episodes["reward"].tolist() == [[3, 3, 1, 0, 0, 0, 0]] * 4  # the third action earns for one step of its three
+    assert episodes["unplayed"].tolist() == [4] * 4 and episodes["terminated"].all()
+    assert learned(tmp_path)["learner"]["actor.whitening.count"] == 4 * 4
+
+
+def test_a_success_adds_its_bonus_only_when_sampled():
+    replay = sac.Replay(1, small(episode_length=3, action_repeat=1, gamma=0.5, batch_size=100, reward_power=1), CPU)
+    replay.add(episode(0, [1, 2, 4], success=[0, 1, 0]))
+    assert [reward for _, reward, *_ in windows(replay)] == [7, 14, 4]
+    assert replay.arrays["reward"][0].tolist() == [1, 2, 4]
+
+
+def record(curriculum, tasks, lenders, solved, returns):
+    curriculum.tasks, curriculum.lenders = np.array(tasks), np.array(lenders)
+    curriculum.record(SimpleNamespace(steps=np.ones(len(tasks), int), succeeding=solved, returns=returns))
+
+
+def test_the_curriculum_favours_failing_tasks_and_good_lenders():
+    curriculum = sac.Curriculum(3, small(focus=4.0, borrow=1.0), np.random.default_rng(0))
+    for _ in range(100):
+        record(curriculum, [0, 1, 2], [0, 1, 2], [False, True, True], [0, 0, 0])
+    record(curriculum, [0, 0], [1, 2], [True, True], [5, 50])
+    assert curriculum.shares() == pytest.approx([5, 1, 1], abs=1e-3)  # a borrowed success is not the task's own
+    lenders = [curriculum.choose_lender(0) for _ in range(2000)]
+    assert np.bincount(lenders) / 2000 == pytest.approx([0, 0.25, 0.75], abs=0.04)
+    assert {curriculum.choose_lender(1) for _ in range(100)} == {1}
+
+
+def test_only_a_task_that_fails_at_a_level_return_is_pushed_off_course():
+    curriculum, tasks = sac.Curriculum(3, small(), np.random.default_rng(0)), np.arange(3)  # stalled, improving, solved
+    for index in range(100):
+        record(curriculum, tasks, tasks, [False, False, True], [500, 10 * index, 900])
+        assert index >= sac.PATIENCE or not curriculum.detours(50).any()
+    curriculum.tasks = tasks.repeat(500)
+    pushes = curriculum.detours(50).unflatten(1, (3, 500))  # (length, tasks, episodes, 4)
+    assert pushes.any(3).any(0).float().mean(1).tolist() == pytest.approx([0.7, 0, 0], abs=0.06)
+    assert not pushes[:15].any() and not pushes[..., 3].any()

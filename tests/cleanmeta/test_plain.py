@@ -1,13 +1,10 @@
-"""The plain preset keeps the published conditions, and whitening is what it says."""
-
-import importlib
+"""The plain preset keeps the published environment, and whitening is what it says."""
 
 import pytest
 import torch
 from helpers import learned, train
 
-from cleanmeta import mtppo_mt, mtsac_mt, mtsac_variants_mt, template
-from tools import baselines
+from cleanmeta import mtppo_mt, mtsac_mt, mtsac_variants_mt
 
 
 @pytest.mark.parametrize("script", [mtsac_mt, mtsac_variants_mt, mtppo_mt], ids=lambda script: script.__name__)
@@ -19,21 +16,16 @@ def test_plain_has_none_of_the_aids(script, benchmark):
     assert not any(getattr(args, name, 0) for name in ("focus", "borrow", "noise_correlation"))
 
 
-def test_the_control_and_the_variants_share_their_settings():
-    sac, mlp = mtsac_mt.parse_args(baselines.CONTROL.flags.split()), mtsac_variants_mt.parse_args(["--architecture", "mlp"])
+def test_mtsac_and_the_variants_share_their_settings():
+    sac, mlp = mtsac_mt.parse_args(["--preset", "plain"]), mtsac_variants_mt.parse_args(["--architecture", "mlp"])
     assert {name for name, value in vars(mlp).items() if getattr(sac, name, value) != value} == {"exp_name"}
-
-
-def test_the_control_is_plain_sac_with_half_the_updates():
-    sac, control = mtsac_mt.parse_args(["--preset", "plain"]), mtsac_mt.parse_args(baselines.CONTROL.flags.split())
-    assert vars(control) == vars(sac) | {"steps_per_update": 2 * sac.steps_per_update}
 
 
 def test_whitening_decorrelates_all_that_it_has_seen_and_shows_movement():
     torch.manual_seed(0)
     position = torch.randn(4000, 1) / 4 + 0.6
     features = torch.cat([position, position + 0.02 * torch.randn(4000, 1), torch.ones(4000, 1)], 1)
-    whitening = template.Whitening(3)
+    whitening = mtsac_mt.Whitening(3)
     for part in features[position[:, 0].argsort()].split([1000, 3000]):
         whitening.track(part.view(10, -1, 3))
     with torch.autocast("cpu", torch.bfloat16):
@@ -49,16 +41,3 @@ def test_a_whitened_run_resumes_exactly_and_its_networks_share_the_statistics(tm
     state = learned(tmp_path / "a")["learner"]
     assert learned(tmp_path / "a") == learned(tmp_path / "b") and state["actor.whitening.count"] == 4 * 4 * 21
     assert state["actor.whitening.matrix"] == state["critics.whitening.matrix"] == state["targets.whitening.matrix"]
-
-
-def test_make_baselines_states_its_cost_then_trains_each_method_with_the_plain_preset(monkeypatch, capsys):
-    calls = []
-    monkeypatch.setattr(baselines, "tool", lambda *arguments: calls.append((capsys.readouterr().out, *arguments)))
-    baselines.main([])
-    assert "24 runs" in calls[0][0] and "core-hours" in calls[0][0]
-    methods = set()
-    for _, _, script, *arguments in calls[:-1]:
-        args = importlib.import_module(f"cleanmeta.{script}").parse_args(arguments[arguments.index("--") + 1 :])
-        methods.add((script, args.benchmark, getattr(args, "architecture", None), getattr(args, "pcgrad", None)))
-        assert args.preset == "plain"
-    assert len(methods) == 8 and calls[-1][-3] == baselines.OUT / "mtsac_mt/plain-mt10-control"

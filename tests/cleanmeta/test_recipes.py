@@ -1,0 +1,142 @@
+"""Each recipe of docs/recipes.md applies, is short, and takes effect."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, TINY_RUNS, call, edited_copy, goals_of, learned, read_config, recipe, started, train_with
+
+from benchmark import evaluate, report
+from cleanmeta import mtsac_mt as sac
+from cleanmeta import template
+
+SECTIONS = re.findall(r"## (.*?)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/recipes.md").read_text(encoding="utf-8"), re.DOTALL)
+DIFFS = {title: text.split("```diff")[1].split("```")[0] for title, text in SECTIONS if "```diff" in text}
+
+
+@pytest.fixture
+def cook(tmp_path):
+    def train_copy(script, title, *flags, folder="run"):
+        copy = edited_copy(script, tmp_path / "mine.py", *recipe(title))
+        return copy, copy.train(copy.parse_args([*TINY_RUNS[script], "--run-dir", str(tmp_path / folder), *map(str, flags)]))
+
+    return train_copy
+
+
+def replay_of(folder):
+    return torch.load(next(folder.glob("replay/*")))["episodes"]
+
+
+@pytest.mark.parametrize("title", DIFFS)
+def test_a_recipe_is_short_and_stays_above_the_marked_line(title):
+    assert len(re.findall(r"^[+-]", DIFFS[title], re.MULTILINE)) <= (80 if "TD3" in title else 25)
+    methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in (sac, template)]
+    assert any(all(old in method for old, _ in recipe(title)) for method in methods)
+
+
+def test_an_added_observation(cook, tmp_path):
+    copy, _ = cook(sac, "An added observation", "--total-timesteps", 160)
+    assert replay_of(tmp_path / "run")["obs"].shape[2] == sac.count_features(sac.Args()) + 6
+    env = copy.make_env("push-v3", copy.Args())
+    copy.start_episode(env, copy.Args(), "push-v3", goals_of("push-v3")[0], 0)
+    pressing_down = [env.step(np.array([0, 0, -1, 1], np.float32))[0] for _ in range(60)]
+    assert not pressing_down[0][39:].any() and pressing_down[-1][39:].any()
+
+
+def test_ending_at_success(tmp_path):
+    copy = edited_copy(sac, tmp_path / "mine.py", *recipe("Ending at success"))
+    env = copy.training_env("reach-v3", copy.Args())
+    obs, terminated, rewards = copy.start_episode(env, copy.Args(), "reach-v3", goals_of("reach-v3")[0], 0), False, []
+    while not terminated and len(rewards) < 200:
+        obs, reward, terminated, _, info = env.step(np.append(10 * (obs[36:] - obs[:3]), 0).astype(np.float32))
+        rewards.append(reward)
+    assert terminated and info["success"] and max(rewards[:-1]) <= 10 < 500 < rewards[-1]
+    copy.train(copy.parse_args([*TINY_RUNS[sac], "--run-dir", str(tmp_path / "run"), "--total-timesteps", "160"]))
+    assert "EndAtSuccess" in read_config(tmp_path / "run")["run"]["training_environment"]
+
+
+def test_a_new_task(cook, tmp_path, capsys):
+    _, result = cook(sac, "A new task", "--tasks", "high-reach", "push-v3", "--total-timesteps", 80, "--features", "raw")
+    heights = replay_of(tmp_path / "run")["obs"][:, -1, 38]
+    assert list(result["by_task"]) == ["high-reach", "push-v3"] and heights[:2].min() > 0.3 > heights[2:].max()
+    capsys.readouterr()
+    assert call(evaluate, tmp_path / "run", "--script", tmp_path / "mine.py", "--goals", 1, "--episode-length", 2) == 0
+    assert "high-reach" in capsys.readouterr().out
+
+
+def test_randomised_mass_and_friction(cook, tmp_path, capsys):
+    copy, _ = cook(sac, "Randomised mass and friction", "--tasks", "push-v3", "pick-place-v3", "--total-timesteps", 80)
+    env, masses = copy.training_env("push-v3", copy.Args()), []
+    for seed in (0, 1, 0):
+        copy.start_episode(env, copy.Args(), "push-v3", goals_of("push-v3")[0], seed)
+        masses.append(env.unwrapped.model.body("obj").mass.item())
+    assert masses[0] == masses[2] != masses[1] and read_config(tmp_path / "run")["run"]["environment"] is None
+    capsys.readouterr()
+    flags = "--script", tmp_path / "mine.py", "--goals", 1, "--episode-length", 2, "--", "--mass-scale", 5
+    assert call(evaluate, tmp_path / "run", *flags) == 0
+    assert re.search("mass.scale.*5", capsys.readouterr().out)
+
+
+def test_a_shaped_reward_for_training_only(cook, tmp_path):
+    _, shaped = cook(sac, "A shaped reward for training only", "--total-timesteps", 1)
+    original = train_with(sac, tmp_path / "original", "--total-timesteps", 1)
+    assert (replay_of(tmp_path / "run")["reward"] > replay_of(tmp_path / "original")["reward"]).all()
+    assert shaped["return_by_task"] == original["return_by_task"]
+
+
+def test_a_reward_wrapper(cook, tmp_path):
+    copy, result = cook(template, "A reward wrapper")
+    assert "ActionPenalty" in read_config(tmp_path / "run")["run"]["environment"]
+    agent, total = copy.load_agent(tmp_path / "run"), 0
+    for goal in goals_of("reach-v3")[:2]:
+        env, obs = started("reach-v3", goal)  # without the wrapper
+        agent.reset(np.ones(1, bool))
+        for _ in range(12):
+            action = agent.eval_action(obs[None], "reach-v3")[0]
+            obs, reward, *_ = env.step(action)
+            total += reward - np.square(action).sum()
+    assert result["return_by_task"]["reach-v3"] == pytest.approx(total / 2, abs=0.01)
+
+
+def test_a_new_loss_term(cook, tmp_path):
+    copy, _ = cook(template, "A new loss term", "--calm", "100", "--learning-rate", "5e-3")
+    train_with(template, tmp_path / "original", "--learning-rate", "5e-3")
+    obs = np.append(np.zeros(39), [1, 0])[None]
+    calm, original = copy.load_agent(tmp_path / "run"), template.load_agent(tmp_path / "original")
+    assert np.square(calm.eval_action(obs)).sum() < 0.8 * np.square(original.eval_action(obs)).sum()
+    assert read_config(tmp_path / "run")["run"]["departures"]["calm"] == 100
+
+
+def test_another_network(cook, tmp_path):
+    cook(template, "Another network")
+    with pytest.raises(template.Refusal, match="--script"):
+        template.load_agent(tmp_path / "run")
+
+
+def test_td3_improves_on_reach_and_resumes_exactly(cook, tmp_path):
+    for folder, budget in [("a", 80), ("a", 240), ("b", 240)]:
+        copy, _ = cook(
+            template,
+            "TD3 from the template",
+            "--updates-per-round",
+            4,
+            "--buffer-size",
+            50,
+            "--total-timesteps",
+            budget,
+            folder=folder,
+        )
+    assert learned(tmp_path / "a") == learned(tmp_path / "b")
+    flags = (
+        "--final-eval-goals 10 --eval-episode-length 100 --eval-every 0 --device cpu --total-timesteps 1e4 --run-dir".split()
+    )
+    assert copy.train(copy.parse_args([*flags, str(tmp_path / "long")]))["success"] >= 0.5
+
+
+def test_comparing_with_a_published_run(capsys):
+    published = ROOT / "benchmark/results/mtsac_mt"
+    assert call(report, published / "plain-mt10-double-updates", "--baseline", published / "plain-mt10") == 0
+    output = capsys.readouterr().out
+    assert "+13.9" in output and "not comparable" not in output
