@@ -43,9 +43,9 @@ EARLIER_MEANINGS: dict[str, dict[str, Any]] = {
     "te_ppo_mt50": dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)
     | dict(average_over=1, cool_down=[], freeze_embeddings=False, init_from=None, frozen_rounds=5)
     | dict(reward_function_version="v2", train_goals=50),
-    "rl2_transformer_ml": dict(
-        context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial", retry_noise=0.0, reward_range=[0, 10]
-    ),
+    "rl2_transformer_ml": dict(context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial")
+    | dict(retry_noise=0.0, reward_range=[0, 10], protocol="trial", finetune_updates=100, reward_function_version="v2")
+    | dict(train_goals=50, init_from=None, frozen_rounds=5, anchor_rounds=10),
 }
 FORMAT_1_HASHES = "c977476510340f1e", "b3b438f3d6060661", "39d62fdbcc59e109"  # how those of the three released scripts begin
 NOT_DEPARTURES = FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "preset"}

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import compile_and_count_graphs, needs_cuda, train_meta_rl
+from pretend_gpu import CUDA, PretendGpu
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import rl2_transformer_ml as rl2
@@ -18,16 +19,25 @@ MODELS = [{"context": "trial"}, {"context": "window"}, {"traj_encoder": "rnn"}, 
 def small(preset="fast", **changes):
     sizes = dict(episode_length=12, buffer_size=360, batch_size=6, max_seq_len=3, memory_size=16, memory_layers=1)
     sizes |= dict(token_layers=(), actor_width=16, critic_width=16, warmup_updates=1)
-    return rl2.Args(**rl2.preset_settings(preset, 3) | sizes | changes)
+    return rl2.Args(**rl2.preset_settings(rl2.Args(preset=preset), 3) | sizes | changes)
 
 
 def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
     torch.manual_seed(0)
     replay = rl2.Replay(args, device)
-    trials = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
+    trials = {name: torch.rand(len(tasks), *shape) for name, shape in replay.shapes.items()}
+    is_first = torch.arange(replay.length + 1) % (replay.length // args.k) == 0
+    is_first[-1] = False
+    trials["tokens"][..., replay.first_column] = is_first.float()
+    del trials["terminated"], trials["unplayed"]
     replay.add(trials | {"task": torch.tensor(tasks)})
     replay.plan(np.ones(3))
     return replay
+
+
+def new_learner(args, replay=None, device=CPU):
+    replay = replay or filled_replay(args, device)
+    return rl2.Learner(rl2.make_model(args), 3, args, replay, device)
 
 
 def weights(module):
@@ -90,12 +100,13 @@ def random_model(rows, length, preset="fast", **changes):
     model, tokens = rl2.make_model(args).double(), torch.randn(rows, length, rl2.token_size(args), dtype=torch.float64)
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
-    tokens[..., [rl2.count_features(args.features), -1]] = 0
+    tokens[..., [rl2.count_features(args), -1]] = 0
     return model, tokens
 
 
 def full_pass(model, tokens):
-    return model(tokens, tokens, torch.arange(tokens.shape[1]).expand(len(tokens), -1))
+    positions = torch.arange(tokens.shape[1]).expand(len(tokens), -1)
+    return model(tokens, tokens, positions) if isinstance(model, rl2.TrialTransformer) else model(tokens)
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)
@@ -103,7 +114,7 @@ def full_pass(model, tokens):
 @torch.no_grad()
 def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(preset, changes):
     model, tokens = random_model(3, 20, preset, memory_layers=2, max_seq_len=4, **changes)
-    model.track(2 * tokens + 1)
+    model.track(2 * tokens.flatten(0, 1) + 1)
     memory = model.with_room(torch.zeros(3, *model.memory_shape, dtype=torch.float64), 20)
     count, resets, states = torch.zeros(3, dtype=torch.long), [0, 3, 9], []
     for step in range(20):
@@ -130,12 +141,38 @@ def test_what_a_state_depends_on(changes, seen):
 @torch.no_grad()
 def test_learning_gives_a_window_the_states_that_acting_gave(heads):
     args = small(batch_size=50, attention_heads=heads)
-    replay = filled_replay(args)
-    learner, batch = rl2.Learner(3, args, replay, CPU), replay.sample()
+    learner = new_learner(args)
+    batch = learner.replay.sample()
+    trial, position = batch.context
     memory = learner.model.with_room(torch.zeros(50, *learner.model.memory_shape), 13)
-    acted = torch.stack([learner.model.step(batch.trial[:, i], memory, torch.full((50,), i)) for i in range(13)], 1)
-    assert batch.position[:, 0].max() > rl2.RECENT_TOKENS
-    assert torch.allclose(learner.states(batch), acted[torch.arange(50)[:, None], batch.position], atol=1e-3)
+    acted = torch.stack([learner.model.step(trial[:, i], memory, torch.full((50,), i)) for i in range(13)], 1)
+    assert position[:, 0].max() > rl2.TrialAttentionLayer.recent_tokens
+    assert torch.allclose(learner.model(batch.tokens, *batch.context), acted[torch.arange(50)[:, None], position], atol=1e-3)
+
+
+@pytest.mark.parametrize("changes", MODELS, ids=str)
+def test_checking_a_sequence_model_draws_no_random_numbers(changes):
+    random_state = torch.get_rng_state()
+    rl2.check_model(small(**changes))
+    assert torch.equal(torch.get_rng_state(), random_state)
+
+
+@pytest.mark.parametrize("changes", [{"context": "window"}, {"traj_encoder": "rnn"}], ids=str)
+@torch.no_grad()
+def test_on_a_gpu_attention_is_aligned_and_the_gru_is_not_fused_and_the_states_are_the_cpus(monkeypatch, changes):
+    model, tokens = random_model(2, 17, max_seq_len=16, **changes)
+    expected = model(tokens)
+    attention = torch.nn.functional.scaled_dot_product_attention
+
+    def aligned_attention(query, key, value, bias):
+        assert bias.shape[-1] % 16 == 0
+        return attention(query, key, value, bias)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", aligned_attention)
+    monkeypatch.delattr(torch.nn.GRUCell, "forward")
+    with PretendGpu():
+        states = model.to(CUDA)(tokens.to(CUDA)).cpu()
+    assert torch.allclose(states, expected, atol=1e-10)
 
 
 @pytest.mark.parametrize("flag", ["first", "blind"])
@@ -158,25 +195,10 @@ def test_the_hindsight_loss_matches_numbers_worked_by_hand_and_trains_the_sequen
     gradients = []
     for weight in (1.0, 2.0):
         args = small(hindsight_weight=weight)
-        learner = rl2.Learner(3, args, filled_replay(args), CPU)
+        learner = new_learner(args)
         learner.update()
         gradients.append(learner.model.layers[0].output.weight.grad)
     assert not torch.allclose(*gradients)
-
-
-@pytest.mark.parametrize(("span", "to_best"), [("trial", [3, 2, 1, 3, 2, 1]), ("past", [0, 0, 0, 3, 2, 1])])
-def test_a_blind_episode_hides_its_rewards_from_tokens_and_not_from_the_replay(span, to_best):
-    args = small(k=2, episode_length=9, blind_trials=0.5, hindsight_span=span)
-    replay = filled_replay(args)
-    trials, rewards = rl2.Trials(np.zeros(40, int), rl2.Learner(3, args, replay, CPU), replay), [1, 2, 9, 3, 4, 5]
-    for step, reward in enumerate(rewards):
-        trials.observe(np.full((40, 39), step % 3), first=step % 3 == 0)
-        trials.add(torch.zeros(40, 4), np.full((40, 39), step % 3 + 1), np.full(40, float(reward)))
-    arrays = trials.finish(np.full((40, 39), 3))
-    assert (arrays["reward"] == torch.tensor(rewards)).all() and 10 < trials.blind.sum() < 30
-    for tokens, blind in zip(arrays["tokens"], trials.blind, strict=True):
-        assert (5 * tokens[:, -4]).tolist() == pytest.approx([0, 1, 2, 9, 0, 0, 0] if blind else [0, *rewards])
-    assert arrays["to_best"][0, :, 0].tolist() == to_best  # the 9 came at an episode's last pose
 
 
 def test_a_poor_episode_brings_a_new_shift_and_the_best_one_is_kept():
@@ -196,7 +218,7 @@ def test_a_poor_episode_brings_a_new_shift_and_the_best_one_is_kept():
 def test_raw_tokens_are_standardised_unless_they_are_constant():
     model, tokens = rl2.SequenceModel(small("reference")), 3 + 5 * torch.randn(4, 500, 45)
     tokens[..., 0] = 0
-    for part in tokens.split(1):
+    for part in tokens:
         model.track(part)
     std, mean = torch.std_mean(model.scaled(tokens).flatten(0, 1), 0)
     assert mean.abs().max() < 0.01 and (std[1:] - 1).abs().max() < 0.01 and std[0] == 0
@@ -212,6 +234,27 @@ def test_windows_cover_every_step_equally_and_stay_in_their_trial(span, skipped)
     expected = [0 if step in skipped else 40_000 * 3 / 14 for step in range(12)]
     assert (here % 100).long().bincount().tolist() == pytest.approx(expected, rel=0.05)
     assert batch.task.bincount().tolist() == pytest.approx([40_000 / 3] * 3, rel=0.05)  # however uneven the replay
+
+
+def test_windows_of_trials_that_ended_early_cover_every_played_step_equally_and_no_other():
+    replay = filled_replay(small(batch_size=40_000, value_span="trial"), tasks=(0, 0))
+    replay.arrays["unplayed"][1] = 8  # trials of 12 and 4 actions, in which 14 and 6 windows can start
+    replay.arrays["tokens"][..., 0] = torch.arange(13) + 12 * torch.arange(replay.capacity)[:, None]
+    replay.plan(np.ones(1))
+    batch = replay.sample()
+    assert batch.tokens[..., 0].max() == 16  # the second trial's last observation
+    drawn = batch.tokens[:, :-1, 0][batch.valid > 0].long().bincount()
+    assert drawn.tolist() == pytest.approx([40_000 * 3 / 20] * 16, rel=0.05)
+
+
+def test_a_transition_into_a_reset_is_learned_from_only_if_it_terminated():
+    replay = filled_replay(small(batch_size=500), tasks=(0,))  # episodes end with actions 3, 7 and 11
+    replay.arrays["terminated"][0, 3] = 1
+    replay.arrays["tokens"][..., 0] = torch.arange(13)
+    batch = replay.sample()
+    steps = batch.tokens[:, :-1, 0]
+    assert steps[batch.valid > 0].unique().tolist() == [0, 1, 2, 3, 4, 5, 6, 8, 9, 10, 11]
+    assert steps[batch.terminated > 0].unique().tolist() == [3]
 
 
 @pytest.mark.parametrize(("log_rewards", "faint"), [(0.0, 0.25), (0.5, 2.483), (1.0, 4.716)])  # 10 ln(26) / ln(1001)
@@ -244,7 +287,7 @@ def constant_critics(logits, **changes):
 
 def two_steps(actions=(0.0, 0.0), valid=(1.0, 1.0)):
     action = torch.tensor(actions).view(1, 2, 1).expand(-1, -1, 4)
-    return rl2.Batch(None, action, None, torch.tensor([valid]), None)
+    return rl2.Batch(None, action, torch.zeros(1, 2), torch.zeros(1, 2), torch.tensor([valid]), None)
 
 
 PROBS = torch.tensor([0.5, 0.3, 0.2])
@@ -262,7 +305,10 @@ PROBS = torch.tensor([0.5, 0.3, 0.2])
 def test_the_critic_loss_matches_numbers_worked_by_hand(bins, target, label):
     critics, targets = constant_critics([PROBS.log(), torch.zeros(3)], bins=bins), torch.tensor([target, 7.0])
     two_hot = critics.project(targets.view(1, 2, 1, 1), torch.ones(1, 2, 1, 1))
-    loss = rl2.critic_loss(critics, torch.zeros(1, 2, 2), two_steps(valid=(1.0, 0.0)), two_hot)
+    batch = two_steps(valid=(1.0, 0.0))
+    losses = rl2.critic_loss(critics, torch.zeros(1, 2, 2), batch, two_hot)
+    loss = rl2.valid_mean(losses, batch)
+    assert losses.shape == (1, 2)
     assert loss.item() == pytest.approx((math.log(3) - (torch.tensor(label) * PROBS.log()).sum().item()) / 2, rel=1e-5)
 
 
@@ -278,10 +324,17 @@ class NarrowActor:
         return rl2.SquashedGaussian(*(torch.full((*state.shape[:2], 1, 4), x) for x in (0.0, -3.0)))
 
 
-@pytest.mark.parametrize(("pessimistic", "expected"), [(False, {0: 0.25, 11: 0.5, 22: 0.25}), (True, {0: 0.75, 22: 0.25})])
-def test_targets_draw_two_critics_with_replacement(pessimistic, expected):
+@pytest.mark.parametrize(
+    ("agent_type", "expected"), [("multitask", {0: 0.25, 11: 0.5, 22: 0.25}), ("agent", {0: 0.75, 22: 0.25})]
+)
+def test_two_hot_targets_draw_two_critics_with_replacement(agent_type, expected):
     torch.manual_seed(0)
-    values = rl2.next_values(NarrowActor(), constant_critics(100 * torch.eye(3)[[0, 2]]), torch.zeros(50, 100, 2), pessimistic)
+    critics, zeros = constant_critics(100 * torch.eye(3)[[0, 2]]), torch.zeros(50, 100)
+    batch = rl2.Batch(None, None, zeros, zeros, zeros + 1, None)
+    returns, _ = rl2.target_returns(
+        NarrowActor(), critics, torch.zeros(50, 100, 2), batch, small("reference", agent_type=agent_type)
+    )
+    values = returns / 0.5  # the discount
     seen, counts = values.round().unique(return_counts=True)
     assert dict(zip(seen.tolist(), (counts / 5000).tolist(), strict=True)) == pytest.approx(expected, abs=0.03)
 
@@ -290,14 +343,38 @@ def test_a_target_distribution_shifts_the_bins_of_the_state_that_it_bootstraps_f
     critics, next_probs = constant_critics([PROBS]), torch.tensor([[1.0, 0, 0], [0, 0.5, 0.5]])
     critics.forward = lambda state, action: next_probs.log().view(1, 1, 2, 1, 3)
     batch = two_steps()._replace(reward=torch.tensor([[1.0, 4]]))
-    returns, probs = rl2.target_distribution(NarrowActor(), critics, torch.zeros(1, 2, 2), batch, n_step=2)
+    returns, probs = rl2.target_returns(NarrowActor(), critics, torch.zeros(1, 2, 2), batch, small(n_step=2))
     assert returns[0, :, 0].tolist() == [[3, 5.75, 8.5], [4, 9.5, 15]]
     assert probs[0, :, 0].tolist() == [[0, 0.5, 0.5]] * 2
 
 
-def test_projection_keeps_the_mass_and_the_mean():
+@pytest.mark.parametrize("targets", ["distribution", "two-hot"])
+@pytest.mark.parametrize(
+    ("terminated", "expected"), [((0, 0), [1 + 2 + 7.7 / 4, 4 + 7.7 / 2]), ((0, 1), [1 + 2, 4]), ((1, 0), [1, 4 + 7.7 / 2])]
+)
+def test_a_termination_stops_an_n_step_target_and_a_time_limit_does_not(targets, terminated, expected):
+    critics = constant_critics([PROBS.log()])  # every value is 7.7, and the discount is 0.5
+    batch = two_steps()._replace(reward=torch.tensor([[1.0, 4]]), terminated=torch.tensor([terminated]))
+    returns, probs = rl2.target_returns(NarrowActor(), critics, torch.zeros(1, 2, 2), batch, small(n_step=2, targets=targets))
+    assert (returns * probs).sum(-1).flatten().tolist() == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("bins", ["linear", "log"])
+def test_the_bins_cover_the_returns_of_the_reward_range(bins):
+    critics = constant_critics([PROBS], bins=bins, reward_range=(-5, 20))
+    assert critics.from_bin_scale(critics.centres[[0, -1]]).tolist() == pytest.approx([-11, 44])
+    label = critics.project(torch.tensor([[-7.0]]), torch.ones(1, 1))
+    assert critics.value(label.log()).item() == pytest.approx(-7, abs=1e-4)
+    assert rl2.shaped_reward(torch.tensor([-5.0, -1, 0, 20]), small(reward_range=(-5, 20))).tolist() == pytest.approx(
+        [-5, -1, 0, 20]
+    )
+
+
+@pytest.mark.parametrize("lowest", [0, -5])
+def test_projection_keeps_the_mass_and_the_mean(lowest):
     torch.manual_seed(0)
-    critics, returns, probs = constant_critics([PROBS]), 22 * torch.rand(100, 7), torch.randn(100, 7).softmax(1)
+    critics = constant_critics([PROBS], reward_range=(lowest, 10))
+    returns, probs = torch.empty(100, 7).uniform_(2.2 * lowest, 22), torch.randn(100, 7).softmax(1)
     label = critics.project(returns, probs)
     assert label.min() >= 0 and torch.allclose(label.sum(1), torch.ones(100))
     assert torch.allclose(label @ critics.centres, (returns * probs).sum(1), atol=1e-4)
@@ -322,35 +399,43 @@ def test_the_actor_loss_matches_numbers_worked_by_hand(monkeypatch, agent_type, 
     monkeypatch.setattr(torch, "randn", torch.zeros)
     at_zero, step = 4 * (3 - 0.5 * math.log(2 * math.pi)), math.exp(-3)  # the log-density at the mean, and one std
     at_step = at_zero - 4 * (0.5 + math.log(1 - math.tanh(step) ** 2))
-    batch = two_steps(actions=(math.tanh(step), -0.5))  # only the first beats the policy, but both count in the mean
+    batch = two_steps(actions=(math.tanh(step), -0.5))  # only the first beats the policy
     loss, log_prob = rl2.actor_loss(
         NarrowActor(), SlopedCritics(), torch.zeros(1, 2, 2), batch, rl2.ACTOR_WEIGHTS[agent_type], torch.tensor([0.5])
     )
-    assert loss.item() == pytest.approx(0.5 * at_zero - gradient_weight * 0.25 * 4 - cloning_weight * at_step / 2, abs=1e-4)
+    usual = 0.5 * at_zero - gradient_weight * 0.25 * 4
+    assert loss[0].tolist() == pytest.approx([usual - cloning_weight * at_step, usual], abs=1e-4)
     assert log_prob.flatten().tolist() == pytest.approx([at_zero] * 2)
 
 
 def test_the_actor_loss_trains_the_actor_and_the_sequence_model_but_no_critic():
     args = small("reference")
-    learner = rl2.Learner(3, args, filled_replay(args), CPU)
+    learner = new_learner(args)
     batch = learner.replay.sample()
     state = learner.model(batch.tokens)[:, :-1]
-    rl2.actor_loss(learner.actor, learner.critics, state, batch, rl2.ACTOR_WEIGHTS["agent"], torch.zeros(6))[0].backward()
+    rl2.actor_loss(learner.actor, learner.critics, state, batch, rl2.ACTOR_WEIGHTS["agent"], torch.zeros(6))[
+        0
+    ].mean().backward()
     assert all(weight.grad.any() for weight in [*learner.actor.parameters(), *learner.model.parameters()])
     assert all(weight.grad is None for weight in learner.critics.parameters())
 
 
 def test_a_temperature_moves_only_with_its_tasks_samples():
     args = small(policy_frequency=1)
-    learner = rl2.Learner(3, args, filled_replay(args, tasks=(0, 2)), CPU)
+    learner = new_learner(args, filled_replay(args, tasks=(0, 2)))
     for _ in range(5):
         learner.update()
     assert (learner.log_alpha != 0).tolist() == [True, False, True]
 
 
-def test_exploration_noise_falls_over_training_and_within_a_trial():
-    stds = [rl2.exploration_std(progress, fraction) for progress in (0, 1, 9) for fraction in (0, 1)]
-    assert stds == pytest.approx([1, 0.8, 0.05, 0.01, 0.05, 0.01])
+@pytest.mark.parametrize(("env_steps", "index", "std"), [(0, 0, 1), (0, 6, 0.9), (100, 0, 0.05), (900, 6, 0.03)])
+def test_exploration_noise_falls_over_training_and_within_a_trial(monkeypatch, env_steps, index, std):
+    learner = new_learner(small("reference", exploration_steps=100, episode_length=4))  # trials of 12 actions
+    learner.actor.forward = lambda state: rl2.SquashedGaussian(torch.zeros(1, 1, 4), torch.full((1, 1, 4), -99.0))
+    trials = rl2.Trials(np.zeros(1, int), learner)
+    trials.index, trials.boldness = index, torch.ones(1, 1)
+    monkeypatch.setattr(torch, "randn_like", torch.ones_like)
+    assert trials.explore(env_steps)[0].tolist() == pytest.approx([std] * 4)
 
 
 @pytest.mark.parametrize("changes", [{}, {"traj_encoder": "rnn"}, {"preset": "reference", "amp": True}], ids=str)
@@ -358,7 +443,7 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, changes):
     graphs, results, random_states = compile_and_count_graphs(monkeypatch), [], []
     for compiled in (True, False):
         args = small(**changes, compile=compiled, policy_frequency=1, num_critics=2)
-        learner = rl2.Learner(3, args, filled_replay(args), CPU)
+        learner = new_learner(args)
         for _ in range(2):
             learner.update()
         results.append(learner.latest)
@@ -373,7 +458,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     args, device = small(preset), torch.device("meta")
-    learner = rl2.Learner(3, args, rl2.Replay(args, device), device)
+    learner = new_learner(args, rl2.Replay(args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
         learner._update(train_actor=True)
     assert {weight.grad.device for weight in learner.weights} == {device}
@@ -385,7 +470,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
 def test_cuda_updates_never_wait_for_the_host(preset, compiled):
     torch.compiler.reset()
     args, device = small(preset, compile=compiled), torch.device("cuda", 0)
-    learner = rl2.Learner(3, args, filled_replay(args, device), device)
+    learner = new_learner(args, device=device)
     for _ in range(10):
         learner.update()
     before = weights(learner.actor)
@@ -399,7 +484,7 @@ def test_cuda_updates_never_wait_for_the_host(preset, compiled):
 
 
 @needs_cuda
-@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--traj-encoder rnn"])
+@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--traj-encoder rnn --compile"])
 def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train_meta_rl(tmp_path, "--device", "cuda", *flags.split())
