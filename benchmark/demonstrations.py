@@ -11,20 +11,17 @@ if not __package__:
 import hashlib
 import importlib.util
 import sys
-from collections.abc import Iterator
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 
 from .common.errors import UserError, command
 from .common.files import CONFIG, POLICY, read_object
 from .common.flags import parse_flags, whole
-from .common.runs import GOALS_PER_TASK
-from .demonstrating.recording import as_episodes, fill_shares
+from .demonstrating.recording import fill_shares, record_episodes
 from .evaluating.loading import open_run
-from .evaluating.options import RunOptions, Seed, Steps
-from .evaluating.playing import play
+from .evaluating.options import GOALS_PER_TASK, RunOptions, Seed, Steps
 from .evaluating.problem import Problem, clean_refusals
 
 
@@ -40,14 +37,13 @@ class Options(RunOptions):
     seed: Seed = 0  # the seed of the noise
 
 
-def provenance(options: Options, problem: Problem, names: list[str]) -> dict[str, Any]:
+def provenance(options: Options, problem: Problem, names: list[str]) -> dict:
     made_by = options.model_dump(mode="json") | {"tasks": names, "environment": problem.environment}
     made_by["goal_seed"] = problem.config.goal_seed if options.goal_seed is None else options.goal_seed
     made_by["goal_shown"] = problem.config.settings.get("show_goal", not problem.is_meta_rl)
     made_by["config"] = read_object(options.run / CONFIG)
     made_by["policy_sha256"] = hashlib.sha256((options.run / POLICY).read_bytes()).hexdigest()
-    description = f"Meta-World episodes of the policy that cleanmeta trained in {options.run}"
-    return {"algorithm_name": problem.config.exp_name, "description": description, "cleanmeta": made_by}
+    return {"algorithm_name": problem.config.exp_name, "description": f"Episodes of {options.run}", "cleanmeta": made_by}
 
 
 @command
@@ -65,13 +61,10 @@ def main() -> int:
     if not options.noise and options.episodes > GOALS_PER_TASK * len(goals):
         print(f"warning: a task has {GOALS_PER_TASK} goals, so without --noise some episodes are repeats", file=sys.stderr)
     noise = partial(np.random.default_rng(options.seed).normal, 0, options.noise)
-    rows = 1 if problem.trial and problem.environment else 50  # a trial that ends early cannot wait for the others
-
-    def record(starts: list) -> Iterator[dict]:
-        return as_episodes(envs, starts, play(agent, envs, starts, options.episode_length, problem.trial, noise))
-
+    rows = 1 if problem.is_meta_rl and problem.environment else 50  # a trial that ends early cannot wait for the others
     with problem.envs() as envs:
-        batches = fill_shares(record, goals, options.episodes, options.successes_only, rows)
+        play = partial(problem.play, agent, envs, horizon=options.episode_length, noise=noise)
+        batches = fill_shares(partial(record_episodes, play, envs), goals, options.episodes, options.successes_only, rows)
         count = write_dataset(options.dataset_id, batches, options.episodes, provenance(options, problem, list(goals)))
     return int(count < options.episodes)
 

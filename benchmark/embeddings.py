@@ -9,7 +9,6 @@ if not __package__:
     run_as_module(__file__)
 
 import sys
-from collections import defaultdict
 from typing import Any
 
 import numpy as np
@@ -18,8 +17,7 @@ from scipy.spatial.distance import cdist
 from .common.errors import UserError, command
 from .common.flags import parse_flags
 from .common.outputs import check_json_output, print_rates, write_json
-from .common.runs import GOALS_PER_TASK
-from .evaluating.options import GoalCount, ScoreOptions, Seed
+from .evaluating.options import GOALS_PER_TASK, GoalCount, ScoreOptions, Seed
 from .evaluating.problem import Goals, clean_refusals
 from .latents.skills import Skills
 
@@ -32,19 +30,15 @@ class Options(ScoreOptions):
 
 def inference_accuracies(skills: Skills, envs: Any, goals: Goals, rng: np.random.Generator) -> dict[str, float]:
     """How often the played latent is named: in each task's own scene, and with latents dealt to the scenes at random."""
-    tasks, hits = np.arange(len(goals)), defaultdict(list)
-    first_frames = np.stack(
-        [envs.start([(task, goals[task][goal], goal) for task in goals], 1) for goal in range(GOALS_PER_TASK)]
-    )
+    tasks, hits = np.arange(len(goals)), dict[str, list]()
+    first_frames = [envs.start([(task, goals[task][goal], goal) for task in goals], 1) for goal in range(GOALS_PER_TASK)]
     for goal in range(skills.options.goals):  # the first frame names the task of the nearest one among the other goals
         first_frame_guess = cdist(first_frames[goal], np.concatenate(np.delete(first_frames, goal, 0))).argmin(1) % len(tasks)
         for scene, lenders in (("own_scene", tasks), ("any_scene", rng.integers(len(tasks), size=len(tasks)))):
-            hits[f"{scene}_first_frame"].append(first_frame_guess == lenders)
-            guesses = skills.script.infer_latents(
-                skills.options.run, skills.play(envs, goals, goal, skills.embeddings[lenders])
-            )
-            if guesses is not None:
-                hits[f"{scene}_inference"].append(cdist(guesses, skills.embeddings).argmin(1) == lenders)
+            hits.setdefault(f"{scene}_first_frame", []).append(first_frame_guess == lenders)
+            obs = skills.play(envs, goals, goal, skills.embeddings[lenders])
+            if (guesses := skills.script.infer_latents(skills.options.run, obs)) is not None:
+                hits.setdefault(f"{scene}_inference", []).append(cdist(guesses, skills.embeddings).argmin(1) == lenders)
     return {name: float(np.mean(values)) for name, values in hits.items()}
 
 
@@ -60,19 +54,15 @@ def main() -> None:
     others = (cdist(latents, latents) + np.diag(np.full(len(tasks), np.inf))).argsort(1)  # nearest first, and itself last
     with skills.problem.envs() as envs:
         named = inference_accuracies(skills, envs, goals, rng)
-        lenders = {
-            "own": tasks,
-            "nearest": others[:, 0],
-            "random": others[tasks, rng.integers(len(tasks) - 1, size=len(tasks))],
-        }
+        at_random = others[tasks, rng.integers(len(tasks) - 1, size=len(tasks))]
+        lenders = {"own": tasks, "nearest": others[:, 0], "random": at_random}
         success = {name: skills.score(envs, goals, latents[ids])["by_task"] for name, ids in lenders.items()}
     nearest = {task: list(goals)[other] for task, other in zip(goals, others[:, 0], strict=True)}
     rows = {name: {f"{task} ({nearest[task]})": rate for task, rate in rates.items()} for name, rates in success.items()}
     columns = {f"At the {name} latent (%)": rates | {"mean": np.mean([*rates.values()])} for name, rates in rows.items()}
     print_rates("Task (and the nearest)", columns)
     print_rates("Scene and guess", {"The played latent is named (%)": {name.replace("_", " "): named[name] for name in named}})
-    about = {"run": options.run, "run_id": skills.config.run.id, "goals": options.goals}
-    write_json(options.json, about | {"nearest": nearest, "success": success, "latent_named": named})
+    write_json(options.json, skills.about | {"nearest": nearest, "success": success, "latent_named": named})
 
 
 if __name__ == "__main__":

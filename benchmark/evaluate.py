@@ -12,9 +12,9 @@ if not __package__:
 
 import sys
 from pathlib import Path
-from typing import Literal
+from typing import Annotated, Literal
 
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from .common import simulator
 from .common.errors import UserError, command
@@ -30,7 +30,7 @@ from .evaluating.scoring import print_scores, score_split
 
 class Options(ScoreOptions):
     __doc__ = __doc__
-    run: Positional[Path | None] = None  # a run folder
+    run: Annotated[Positional[Path | None], arg(metavar="RUN", help="a run folder")] = None  # type: ignore[assignment]
     benchmark: str | None = None  # in place of a run: score only the reference agents, on a benchmark or one task
     reference: tuple[Literal["expert", "random"], ...] = ()  # agents to score beside the policy
     tasks: tuple[str, ...] = ()  # score only these of the run's tasks; for meta-RL, any tasks
@@ -43,9 +43,7 @@ class Options(ScoreOptions):
 
 
 def are_scores(content: dict) -> bool:
-    return bool(content) and all(
-        isinstance(entry, dict) and {"by_task", "goal_seed"} <= entry.keys() for entry in content.values()
-    )
+    return {isinstance(entry, dict) and {"by_task", "goal_seed"} <= entry.keys() for entry in content.values()} == {True}
 
 
 def choose_splits(options: Options, problem: Problem) -> list[str]:
@@ -67,16 +65,16 @@ def main() -> None:
     options, settings = parse_flags(Options, argv[:end], "see --help. A script's own settings go after --"), argv[end + 1 :]
     if (options.run is None) == (options.benchmark is None):
         raise UserError("give either a run folder, or --benchmark to score the reference agents alone")
-    if not options.run and (options.script or options.finetune or options.wipe_memory or settings):
-        raise UserError("--script, --finetune, --wipe-memory and settings need a run folder; give one in place of --benchmark")
     check_json_output(options.json, are_scores, options.run)
     policies = {}
     if options.run:
         problem, policies["policy"] = open_run(options.run, options.script)
+    elif options.script or options.finetune or options.wipe_memory or settings:
+        raise UserError("--script, --finetune, --wipe-memory and settings need a run folder; give one in place of --benchmark")
     else:
         name = str(options.benchmark).lower()
         tasks = Record(train_tasks=SUITES.get(name, [name]), test_tasks=meta_rl.TEST_SUITES.get(name, []))
-        problem = Problem(Config(benchmark=name, run=tasks), simulator)
+        problem = Problem(Config(benchmark=name, goal_seed=42, run=tasks), simulator)
         options.reference = options.reference or ("expert", "random")
     if settings:
         problem.overrides |= read_overrides(problem, settings, options.tasks)
@@ -86,7 +84,7 @@ def main() -> None:
         if options.protocol != "official":
             raise UserError("--finetune takes its gradient steps between adapting and scoring; add --protocol official")
         _, policies["finetuned"] = open_run(options.run, options.script, finetune=True)
-    scores = {}
+    scores: dict[str, dict] = {}
     for split in choose_splits(options, problem):
         scores = score_split(split, policies, problem, options) | scores
     print_scores(scores)

@@ -16,8 +16,7 @@ import numpy as np
 from .common.errors import UserError, command
 from .common.flags import HIGHEST_SEED, parse_flags, whole
 from .common.outputs import check_json_output, print_rates, write_json
-from .common.runs import GOALS_PER_TASK
-from .evaluating.options import GoalCount, ScoreOptions, Seed
+from .evaluating.options import GOALS_PER_TASK, GoalCount, ScoreOptions, Seed
 from .evaluating.problem import clean_refusals
 from .latents.search import LatentSearch
 from .latents.skills import Skills
@@ -38,7 +37,7 @@ class Options(ScoreOptions):
 def main() -> None:
     options = parse_flags(Options, sys.argv[1:])
     check_json_output(options.json, lambda content: {"frozen_embeddings", "by_episodes"} <= content.keys(), options.run)
-    skills, scores = Skills(options), {}
+    skills, scores = Skills(options), dict[int, dict]()
     goals = skills.problem.goals(options.tasks, any_task=True)
     if seen := skills.config.run.trained_tasks() & goals.keys():
         raise UserError(f"this run or an ancestor was trained on {min(seen)}, so it is no transfer; leave it out of --tasks")
@@ -52,13 +51,12 @@ def main() -> None:
             if used < options.episodes:
                 latents = np.array([search.propose() for search in searches])
                 skills.play(envs, search_goals, used % GOALS_PER_TASK, latents)
-                for search, latent, episode_return in zip(searches, latents, envs.returns, strict=True):
-                    search.record(latent, episode_return)
-    print_rates(
-        "Success (%) after", {f"{n} episodes": each["by_task"] | {"mean": each["success"]} for n, each in scores.items()}
-    )
-    about = {"run": options.run, "run_id": skills.config.run.id, "seed": options.seed}
-    write_json(options.json, about | {"frozen_embeddings": skills.problem.args().freeze_embeddings, "by_episodes": scores})
+                for search, *outcome in zip(searches, latents, envs.returns, strict=True):
+                    search.tried.append(outcome)
+    columns = {f"{used} episodes": entry["by_task"] | {"mean": entry["success"]} for used, entry in scores.items()}
+    print_rates("Success (%) after", columns)
+    frozen = skills.problem.args().freeze_embeddings
+    write_json(options.json, skills.about | {"frozen_embeddings": frozen, "by_episodes": scores})
 
 
 if __name__ == "__main__":

@@ -31,6 +31,7 @@ class Options(RunOptions):
     frame_every: Steps = 5  # steps between frames
     size: Annotated[int, whole(32, 2048)] = 320  # pixels on a side; the grid's tiles have half as many
     camera: Literal["corner", "corner2", "corner3", "corner4", "topview", "behindGripper", "gripperPOV"] = "corner2"
+    zoom: Annotated[int, whole(1, 8)] = 1  # magnifies the middle of the picture
     format: Literal["gif", "mp4"] = "gif"  # mp4 needs imageio-ffmpeg
 
 

@@ -1,1 +1,0 @@
-"""Behind demonstrations.py: playing episodes, and writing them for Minari."""

@@ -10,9 +10,9 @@ import numpy as np
 from ..common.runs import GOALS_PER_TASK
 
 
-def as_episodes(envs: Any, starts: list, steps: Iterator[tuple]) -> Iterator[dict]:
-    """Each row of `steps`, as the fields of Minari's EpisodeBuffer. Its infos have an entry for each observation."""
-    obs, actions, rewards, successes = (np.stack(column, 1) for column in zip(*steps, strict=True))  # (rows, steps, ...)
+def record_episodes(play: Callable, envs: Any, starts: list) -> Iterator[dict]:
+    """An episode for each start, as the fields of Minari's EpisodeBuffer. Its infos have an entry for each observation."""
+    obs, actions, rewards, successes = (np.stack(column, 1) for column in zip(*play(starts), strict=True))  # (rows, steps)
     for row, ((task, goal, _), length) in enumerate(zip(starts, envs.steps, strict=True)):
         is_last = np.arange(length) == length - 1
         infos = {"task": np.full(length + 1, task.encode()), "goal": np.tile(goal, (length + 1, 1))}

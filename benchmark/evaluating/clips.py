@@ -3,6 +3,7 @@
 import math
 from pathlib import Path
 
+import imageio.v2 as imageio
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
@@ -33,8 +34,6 @@ def grid(films: list[list[Image.Image]]) -> list[Image.Image]:
 def save(frames: list[Image.Image], path: Path, rate: float) -> None:
     """`rate` is in frames per second. A GIF holds its last frame for a second."""
     if path.suffix == ".mp4":
-        import imageio.v2 as imageio
-
         imageio.mimsave(path, list(map(np.asarray, frames)), fps=rate, output_params=["-metadata", f"comment={MARK}"])
         return
     # With one palette and no dithering, a GIF stores only the pixels that move.

@@ -10,7 +10,6 @@ from PIL import Image
 from ..common.errors import UserError
 from .clips import captioned, check_replaceable, grid, save
 from .loading import open_run
-from .playing import play
 from .problem import clean_refusals
 
 HORIZON, STEPS_PER_SECOND, STEPS_AFTER_SUCCESS = 500, 80, 15
@@ -37,6 +36,7 @@ def film(envs: Any, episode: Iterator, options: Any) -> Iterator[tuple[Image.Ima
     model = env.model if env.model.ntex else mujoco.MjModel.from_xml_path(env.fullpath)
     model.vis.global_.offwidth = model.vis.global_.offheight = options.size
     model.vis.quality.offsamples = 0  # software rendering is slow enough without this, shadows and reflections
+    model.cam_fovy /= options.zoom
     last_step = options.steps - 1
     with mujoco.Renderer(model, options.size, options.size) as renderer:
         renderer.scene.flags[[mujoco.mjtRndFlag.mjRND_SHADOW.value, mujoco.mjtRndFlag.mjRND_REFLECTION.value]] = 0
@@ -68,7 +68,7 @@ def film_run(options: Any) -> None:
     rate = STEPS_PER_SECOND / options.frame_every
     for name, path in zip(goals, paths, strict=False):
         with problem.envs(parallel=False) as envs:
-            episode = play(agent, envs, [(name, goals[name][options.goal], options.goal)], HORIZON, problem.trial)
+            episode = problem.play(agent, envs, [(name, goals[name][options.goal], options.goal)], HORIZON)
             frames = list(film(envs, episode, options))
         save([captioned(frame, name, solved, options.size) for frame, solved in frames], path, rate)
         tiles.append([captioned(frame, name, solved, options.size // 2) for frame, solved in frames])

@@ -34,9 +34,8 @@ def open_run(folder: Path, script_name: str | None, **options: Any) -> tuple[Pro
     config = read_config(folder)
     source = shlex.quote(str(folder / SCRIPT)) if (folder / SCRIPT).is_file() else "FILE"
     remedy = f"if you trust the code that trained it, give --script {source}"
-    named = (
-        [find_script(script_name)] if script_name else [path for path in BUNDLED.values() if path.name == config.run.script]
-    )
+    recorded = [path for path in BUNDLED.values() if path.name == config.run.script]
+    named = [find_script(script_name)] if script_name else recorded
     for path in named or BUNDLED.values():
         try:
             script = import_script(path, folder)
@@ -49,12 +48,11 @@ def open_run(folder: Path, script_name: str | None, **options: Any) -> tuple[Pro
     else:
         raise UserError(f"none of cleanmeta's own scripts is known to reproduce the policy of {folder}; {remedy}")
     print(f"Loaded {folder} with {path}", file=sys.stderr)
-    if script_hash(path) == config.run.script_sha256:
-        if config.run.environment and not problem.environment:
-            raise UserError(f"{folder} had a make_env from outside its script; give --script the file that sets make_env")
-        problem.environment = config.run.environment  # an earlier release's unchanged one has another fingerprint
-    elif config.run.environment and not script_name:
-        raise UserError(f"{folder} was trained with a changed make_env; {remedy}")
-    elif config.run.environment or problem.environment:
+    is_own_code, was_changed = script_hash(path) == config.run.script_sha256, bool(config.run.environment)
+    if is_own_code and "training_env" not in script.__all__:  # an earlier release's lean_env has another fingerprint
+        problem.environment = config.run.environment
+    if (was_changed or problem.environment) and not (was_changed and problem.environment and is_own_code):
+        if was_changed and not script_name:
+            raise UserError(f"{folder} was trained with a changed make_env; {remedy}, or the file that sets make_env")
         problem.overrides["script"] = str(path)  # its environment may not be the run's
     return problem, agent

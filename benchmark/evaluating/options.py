@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Annotated
 
 from pydantic import BaseModel
-from tyro.conf import Positional
+from tyro.conf import Positional, arg
 
 from ..common.flags import HIGHEST_SEED, whole
 from ..common.runs import GOALS_PER_TASK
@@ -17,10 +17,10 @@ GoalCount = Annotated[int, whole(1, GOALS_PER_TASK)]
 
 
 class RunOptions(BaseModel):
-    run: Positional[Path]  # a run folder
+    run: Annotated[Positional[Path], arg(metavar="RUN")]  # a run folder
     script: str | None = None  # execute this script, and use its agent and make_env; by default one of cleanmeta's own
 
 
 class ScoreOptions(RunOptions):
     episode_length: Steps = 500  # steps in a scored episode
-    json: Path | None = None  # also write the results to this file
+    json: Annotated[Path | None, arg(help="also write the results to this file")] = None  # type: ignore[assignment]

@@ -1,6 +1,5 @@
 """Reads the script's own flags for one evaluation. The agent keeps its settings, so only `make_env`'s have any effect."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from ..common.errors import UserError
@@ -8,19 +7,8 @@ from ..common.flags import flag_name
 from .problem import Problem
 
 
-class Watched:
-    """Stands in for a script's `Args`, and notes which settings are read."""
-
-    def __init__(self, args: Any) -> None:
-        self._args, self._read = args, set[str]()
-
-    def __getattr__(self, name: str) -> Any:
-        self._read.add(name)
-        return getattr(self._args, name)
-
-
-def read_overrides(problem: Problem, words: list[str], tasks: Sequence[str]) -> dict[str, Any]:
-    script = problem.script
+def read_overrides(problem: Problem, words: list[str], tasks: tuple[str, ...]) -> dict[str, Any]:
+    script, run = problem.script, problem.config.run
     flags = {flag_name(word).removeprefix("no-").replace("-", "_"): word for word in words if word.startswith("--")}
     for name, flag in flags.items():
         if name not in vars(script.Args()):
@@ -31,12 +19,18 @@ def read_overrides(problem: Problem, words: list[str], tasks: Sequence[str]) -> 
         overrides = {name: value for name, value in vars(script.parse_args(words)).items() if name in flags}
     except Exception as error:  # each script has its own class of refusals
         raise UserError(error) from None
-    watched = Watched(problem.args(**overrides))
-    for task, goals in problem.goals(tasks or problem.tasks).items():
-        with script.make_env(task, watched) as env, script.make_env(task, problem.args()) as trained_in:
+    args, read = problem.args(**overrides), set()
+
+    class Watched:  # stands in for the script's Args, and notes which settings are read
+        def __getattr__(self, name: str) -> Any:
+            read.add(name)
+            return getattr(args, name)
+
+    for task, goals in problem.goals(tasks or run.train_tasks + run.test_tasks).items():
+        with script.make_env(task, args) as env, script.make_env(task, problem.args()) as trained_in:
             if env.observation_space.shape != trained_in.observation_space.shape:
                 raise UserError(f"{' '.join(words)} changes the size of the observations, which shapes the networks")
-        problem.check(task, goals[0], watched)
-    if ignored := flags.keys() - watched._read:
+        problem.check(task, goals[0], Watched())
+    if ignored := flags.keys() - read:
         raise UserError(f"{flags[min(ignored)]} would be ignored: only settings that make_env reads apply to an evaluation")
     return overrides

@@ -1,5 +1,6 @@
 """The problem that a run is played on: its script's `make_env` under its settings, with its tasks and goals."""
 
+import math
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
@@ -7,7 +8,7 @@ from typing import Any
 
 import joblib
 import numpy as np
-from gymnasium.wrappers import TransformObservation
+from metaworld.evaluation import Timestep
 from tqdm import tqdm
 
 from cleanmeta import rl2_transformer_ml as meta_rl
@@ -32,29 +33,25 @@ class Problem:
     def __init__(self, config: Config, script: Any) -> None:
         self.config, self.script = config, script
         self.is_meta_rl = config.benchmark.startswith("ml")
-        self.trial = config.settings.get("k", 3) if self.is_meta_rl else 0  # episodes in a trial
+        self.trial_episodes = config.settings.get("k", 3) if self.is_meta_rl else 1
         self.overrides: dict[str, Any] = {}  # settings that replace the run's
-        self.tasks = config.run.train_tasks + config.run.test_tasks
-        self.environment = next(filter(None, map(self.describe_change, self.tasks)), None)
+        self.environment = next(filter(None, map(self.describe_change, config.run.train_tasks + config.run.test_tasks)), None)
 
     def args(self, **changes: Any) -> Any:
         """Settings that the script no longer has are left out."""
         settings = self.config.settings | self.overrides | changes
-        return self.script.Args(
-            **{name: settings[name] for name in vars(self.script.Args()).keys() & settings.keys() - {"preset"}}
-        )
+        known = vars(self.script.Args()).keys() - {"preset"}
+        return self.script.Args(**{name: settings[name] for name in known & settings.keys()})
 
     def describe_change(self, task: str) -> str | None:
-        with simulator.build_env(self.script.make_env, task, self.args()) as env:
-            stock = simulator.lean_env(task, self.config.reward_function_version) if task in SUITES["mt50"] else None
-            return None if stock and simulator.fingerprint(stock) == simulator.fingerprint(env) else f"changed {env}"
+        stock = simulator.lean_env(task if task in SUITES["mt50"] else "reach-v3", self.args().reward_function_version)
+        with stock, simulator.build_env(self.script.make_env, task, self.args()) as env:
+            is_stock = task in SUITES["mt50"] and simulator.fingerprint(stock) == simulator.fingerprint(env)
+        return None if is_stock else f"changed {env}"
 
     def check(self, task: str, goal: np.ndarray, args: Any) -> None:
-        """The template's check compares observations of the template's size, so it gets a hash of each, in that size."""
-        stock = simulator.Args(tasks=("reach-v3",), reward_function_version=self.args().reward_function_version)
-        with simulator.build_env(self.script.make_env, task, args) as env, simulator.make_env("reach-v3", stock) as theirs:
-            hashed = TransformObservation(env, lambda obs: np.full(theirs.observation_space.shape, hash(obs.tobytes())), None)
-            simulator.check_env(hashed, task, goal, stock)
+        with simulator.build_env(self.script.make_env, task, args) as env:
+            simulator.check_env(env, task, goal, self.args(), math.prod(env.observation_space.shape))
 
     def draw(self, names: Sequence[str], suite: list[str], seed: int, split: str = "train") -> Goals:
         """A suite's tasks draw in turn from one stream. Others start their own, as in ML1, whose test seed is the next."""
@@ -91,10 +88,29 @@ class Problem:
         return sum((name, *goal) in seen for name in goals for goal in goals[name][:count])
 
     @contextmanager
-    def envs(self, make_env: Any = None, parallel: bool = True, **changes: Any) -> Iterator[simulator.VectorEnv]:
+    def envs(self, make_env: Any = None, parallel: bool = True, **changes: Any) -> Iterator[Any]:
         """Where workers are not forked, they import the script by name, which only cleanmeta's own have."""
         can_import = sys.platform == "linux" or self.script.__name__.startswith("cleanmeta.")
         workers = min(joblib.cpu_count() - 1, 15) if parallel and can_import else 0
         rows = simulator.Simulator(make_env or self.script.make_env, self.script.make_env, self.args(**changes))
         with tqdm(leave=False, disable=None) as bar, closing(simulator.VectorEnv(rows, workers, bar.update)) as envs:
             yield envs
+
+    def play(self, agent: Any, envs: Any, starts: list, horizon: int, noise: Any = np.zeros) -> Iterator[tuple]:
+        """Yields each step's observations, actions, rewards and successes; for meta-RL, those of a trial's last episode."""
+        tasks = [task for task, _, _ in starts]  # each row has a task, a goal and a seed
+        if self.is_meta_rl:
+            agent.init()
+        for episode in range(self.trial_episodes):
+            obs = envs.start([(task, goal, seed + 1000 * episode) for task, goal, seed in starts], horizon)
+            agent.reset(np.ones(len(starts), bool))
+            while envs.steps_left.any():
+                actions, extras = agent.adapt_action(obs) if self.is_meta_rl else (agent.eval_action(obs, tasks), {})
+                actions = (actions + noise(actions.shape)).clip(-1, 1).astype(np.float32)
+                envs.step_async(actions)
+                next_obs, rewards = envs.step_wait()
+                if self.is_meta_rl:
+                    agent.step(Timestep(obs, actions, rewards, envs.terminated, envs.steps_left == 0, extras))
+                if episode == self.trial_episodes - 1:
+                    yield obs, actions, rewards, envs.succeeding.copy()
+                obs = next_obs

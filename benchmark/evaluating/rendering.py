@@ -6,14 +6,13 @@ import sys
 
 from ..common.errors import UserError
 
-BACKENDS = {"darwin": ["cgl"], "win32": ["glfw"]}
 PROBE = "import mujoco; r = mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8); r.render(); r.close()"
 
 
 def choose_backend() -> str:
     """Tries each in a process of its own, because mujoco reads MUJOCO_GL once, on import, and fails only on a frame."""
     chosen = os.environ.get("MUJOCO_GL")
-    candidates = [chosen] if chosen else BACKENDS.get(sys.platform, ["egl", "osmesa"])
+    candidates = [chosen] if chosen else {"darwin": ["cgl"], "win32": ["glfw"]}.get(sys.platform, ["egl", "osmesa"])
     for backend in candidates:
         probe = [sys.executable, "-P", "-c", PROBE]  # -P: the current folder may be a downloaded run
         if subprocess.run(probe, env=os.environ | {"MUJOCO_GL": backend}, capture_output=True).returncode == 0:

@@ -1,8 +1,13 @@
-"""Scores agents on one split under the scripts' own protocols, and prints the scores."""
+"""Scores policies and reference agents on one split under the scripts' own protocols, and prints the scores."""
 
+import warnings
 from functools import partial
 from statistics import fmean
 from typing import Any
+
+import numpy as np
+from gymnasium.wrappers import TransformObservation
+from metaworld.policies import ENV_POLICY_MAP
 
 from ..common import simulator
 from ..common.errors import UserError
@@ -11,11 +16,29 @@ from ..common.outputs import print_rates
 from ..common.runs import GOALS_PER_TASK, Scores
 from ..common.tables import Estimate, Table
 from .problem import SUITES, Goals, Problem, meta_rl
-from .reference_agents import Reference, with_stock_observations
 
 OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the scored episodes give no rewards
 OFFICIAL_GOALS = 40
-Entries = dict[str, dict[str, Any]]  # by the agent's label
+
+
+class Reference:
+    """Meta-World's scripted policies ("expert"), or uniform actions ("random")."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.rng = kind, np.random.default_rng(0)
+
+    def reset(self, env_mask: np.ndarray) -> None: ...
+
+    def eval_action(self, observations: np.ndarray, tasks: list[str]) -> np.ndarray:
+        if self.kind == "random":
+            return self.rng.uniform(-1, 1, (len(observations), 4))
+        with warnings.catch_warnings(action="ignore"):  # they warn whenever they ask for more than an action can hold
+            return np.clip([ENV_POLICY_MAP[task]().get_action(observations[row]) for row, task in enumerate(tasks)], -1, 1)
+
+
+def with_stock_observations(make_env: Any, task: str, args: Any) -> Any:
+    env = make_env(task, args)
+    return env if env is env.unwrapped else TransformObservation(env, lambda _: env.unwrapped._get_obs(), None)
 
 
 def describe_training(problem: Problem, goals: Goals, count: int, split: str, options: Any) -> list[str]:
@@ -39,12 +62,11 @@ def score(name: str, policy: Any, problem: Problem, goals: Goals, count: int, op
     with problem.envs() as envs:
         if not problem.is_meta_rl:
             return simulator.evaluate(policy, envs, goals, count, options.episode_length)
-        trial: Any = OFFICIAL if options.protocol == "official" else {"episodes": problem.trial}
-        entry = meta_rl.evaluate(policy, envs, goals, count, options.episode_length, **trial, wipe_memory=options.wipe_memory)
-    return entry | {"protocol": entry["protocol"] + ("/memory-wiped" if options.wipe_memory else "")}
+        trial: Any = OFFICIAL if options.protocol == "official" else {"episodes": problem.trial_episodes}
+        return meta_rl.evaluate(policy, envs, goals, count, options.episode_length, **trial, wipe_memory=options.wipe_memory)
 
 
-def score_split(split: str, policies: dict[str, Any], problem: Problem, options: Any) -> Entries:
+def score_split(split: str, policies: dict[str, Any], problem: Problem, options: Any) -> dict[str, dict]:
     config, goals = problem.config, problem.goals(options.tasks, options.goal_seed, split)
     count = options.goals or (OFFICIAL_GOALS if options.protocol == "official" else GOALS_PER_TASK)
     if "expert" in options.reference and (unknown := goals.keys() - set(SUITES["mt50"])):
@@ -63,24 +85,19 @@ def score_split(split: str, policies: dict[str, Any], problem: Problem, options:
         if options.tasks:
             entry["protocol"] += "/chosen-tasks"
         elif split == "test" and 0 < len(unseen) < len(goals):
+            rates = Scores(**{key: entry[key] for key in entry.keys() & Scores.model_fields})
             returns = {task: entry["return_by_task"][task] for task in unseen}
-            part = entry | Scores(**entry).restricted(unseen).model_dump(include=set(entry))
-            entries[f"{label}, unseen tasks only"] = part | {
-                "return": round(fmean(returns.values()), 2),
-                "return_by_task": returns,
-            }
+            part = entry | {"return": round(fmean(returns.values()), 2), "return_by_task": returns}
+            entries[f"{label}, unseen tasks only"] = part | rates.restricted(unseen).model_dump(include=set(entry))
     return entries
 
 
-def print_scores(entries: Entries) -> None:
+def print_scores(entries: dict[str, dict]) -> None:
     print_rates("Task", {f"{label} (%)": entry["by_task"] for label, entry in entries.items()})
-    print_rates(
-        "Episode", {f"{label} (%)": dict(enumerate(entry.get("by_episode", []), 1)) for label, entry in entries.items()}
-    )
+    trials = {f"{label} (%)": dict(enumerate(entry.get("by_episode", []), 1)) for label, entry in entries.items()}
+    print_rates("Episode", {label: rates for label, rates in trials.items() if rates})
     table = Table(["Agent", "Success (%)", "Return", "Goal seed", "Protocol", "Conditions"], [])
     for label, entry in entries.items():
-        conditions = "; ".join(entry["conditions"])
-        table.rows.append(
-            [label, Estimate(entry["success"]), entry["return"], str(entry["goal_seed"]), entry["protocol"], conditions]
-        )
+        how = str(entry["goal_seed"]), entry["protocol"], "; ".join(entry["conditions"])
+        table.rows.append([label, Estimate(entry["success"]), entry["return"], *how])
     print(table.terminal(), end="")

@@ -1,1 +1,0 @@
-"""Behind transfer.py and embeddings.py: a TE-PPO policy at latents of our choosing."""

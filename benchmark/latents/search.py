@@ -14,14 +14,14 @@ class LatentSearch:
         self.embeddings, self.rng = embeddings, rng
         distances = pdist(embeddings)
         self.scale = float(np.median(distances[distances > 0])) if distances.any() else 1.0  # so that units do not matter
-        self.latents, self.returns = list[np.ndarray](), list[float]()
+        self.tried: list = []  # the caller appends each episode's latent and return
 
     def kernel(self, first: np.ndarray, second: np.ndarray) -> np.ndarray:
         return np.exp(-2 * cdist(first, second, "sqeuclidean") / self.scale**2)
 
     def predict(self, candidates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The mean and the standard deviation of each candidate's standardised return."""
-        tried, returns = np.array(self.latents), np.array(self.returns)
+        tried, returns = map(np.array, zip(*self.tried, strict=True))
         similarity = self.kernel(tried, candidates)  # (tried, candidates)
         weights = np.linalg.solve(self.kernel(tried, tried) + NOISE * np.eye(len(tried)), similarity)
         standardised = (returns - returns.mean()) / (returns.std() or 1.0)
@@ -29,13 +29,12 @@ class LatentSearch:
 
     def best(self) -> np.ndarray:
         """The tried latent with the highest predicted return, which one lucky goal cannot decide; at first, the centre."""
-        if not self.latents:
-            return self.embeddings.mean(0)
-        return self.latents[self.predict(np.array(self.latents))[0].argmax()]
+        latents = np.array([latent for latent, _ in self.tried])
+        return latents[self.predict(latents)[0].argmax()] if self.tried else self.embeddings.mean(0)
 
     def propose(self) -> np.ndarray:
         """The most promising of the embeddings, and of steps from the best latent along their differences."""
-        if not self.latents:
+        if not self.tried:
             return self.best()
         first, second = self.embeddings[self.rng.integers(len(self.embeddings), size=(2, NEW_CANDIDATES))]
         steps = self.rng.uniform(0, 0.5, (NEW_CANDIDATES, 1)) * (first - second)
@@ -43,7 +42,3 @@ class LatentSearch:
         mean, std = self.predict(candidates)
         is_embedding = np.arange(len(candidates)) < len(self.embeddings)  # those are known to be skills
         return candidates[(mean + np.where(is_embedding, 3, 1) * std).argmax()]
-
-    def record(self, latent: np.ndarray, episode_return: float) -> None:
-        self.latents.append(latent)
-        self.returns.append(episode_return)
