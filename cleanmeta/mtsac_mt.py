@@ -1019,12 +1019,12 @@ def fingerprint(env: Any) -> bytes:
     return pickle.dumps([str(env), *vars(env), plain, inner])
 
 
-def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
+def check_env(env: Any, task: str, goal: ndarray, args: Args, size: int) -> tuple:
     """Plays a few steps, and refuses what cannot give a true score. Returns the play, and whether its rewards repeat."""
     if args.reward_function_version not in ("v2", getattr(env.unwrapped, "rewards", env.unwrapped.reward_function_version)):
         raise Refusal(f"{env} ignores --reward-function-version; pass it on to lean_env, or leave the flag out")
     observations, rewards, targets = [], [], []
-    for seed in (0, 1, 0):
+    for seed in 0, 1, 0:
         first_obs = start_episode(env, args, task, goal, seed)
         targets.append(np.array(env.unwrapped._target_pos))
         last_obs, reward, *_ = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
@@ -1032,7 +1032,7 @@ def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bo
         rewards.append(reward)
     if not np.allclose(targets[0], targets[1], atol=1e-3):
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
-    if len(first_obs) != observation_size(args):
+    if len(first_obs) != size:
         raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
     if observations[0] != observations[2]:
         raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
@@ -1051,8 +1051,8 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
             with build_env(builder, task, args) as env:
                 marks.append(fingerprint(env))
                 if marks[-1] != marks[-2]:
-                    play, is_repeatable = check_env(env, task, goals[task][0], args)
-                    about |= {key: about[key] or f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
+                    play, is_repeatable = check_env(env, task, goals[task][0], args, observation_size(args))
+                    about |= {key: f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
                     digest.update(marks[-1] + play if builder is make_env else b"")
     return about | {"environment_sha256": about["environment"] and digest.hexdigest()}
 
@@ -1413,7 +1413,9 @@ def inherit(networks: Record, args: Args) -> Record:
     config, saved = read_config(parent), load_tensors(parent / POLICY)
     names, parent_names = task_names(args), config["run"]["train_tasks"]
     places = torch.tensor([(parent_names + names).index(name) for name in names])  # among its entries, followed by ours
-    networks = {name: network for name, network in networks.items() if name in saved}
+    shared = [name for name in names if name in parent_names]
+    expected = probe(saved, args.model_copy(update={"tasks": parent_names}), shared or parent_names)
+    networks = {name: networks[name] for name in networks if name in saved}
     for network, state in states_of(networks).items():
         for key, ours in state.items():
             if axis := task_axis(network, key, args):
@@ -1422,9 +1424,7 @@ def inherit(networks: Record, args: Args) -> Record:
                 entries = torch.cat([entries, ours.narrow(dim, first, len(names))], dim)
                 saved[network][key] = torch.cat([before, entries.index_select(dim, places), after], dim)
     load_states(networks, saved, f"the networks of {parent} do not fit; list the weights of single tasks in `task_axis`")
-    shared = [name for name in names if name in parent_names]
-    ours = probe(states_of(networks), args, shared) if shared else None
-    if ours and not torch.allclose(load_agent(parent).probe(ours["obs"], shared), ours["actions"], atol=1e-5):
+    if shared and not torch.allclose(probe(states_of(networks), args, shared)["actions"], expected["actions"], atol=1e-5):
         raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
     record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
     facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
