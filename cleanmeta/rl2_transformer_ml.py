@@ -802,8 +802,8 @@ class Learner(nn.Module):
         for group in self.optimizer.param_groups:  # a tensor, so that a CUDA graph follows the warm-up
             group["lr"] = torch.zeros((), device=device)
         self.losses = accelerated(self._losses, args, device)
-        steps: list[Any] = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.update_critics, self.update_all = [CudaGraphed(step) for step in steps] if graphed else steps
+        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
+        self.steps: Sequence[Callable] = [CudaGraphed(step) for step in steps] if graphed else steps
         self.updates = 0
         self.thawed, self.anchors = 1.0, torch.zeros(num_tasks, device=device)  # see `warm_start_schedule`
         self.latest = torch.zeros(4, device=device)  # figures to log; read once a round, because reading waits for the GPU
@@ -859,7 +859,8 @@ class Learner(nn.Module):
         rate = self.args.learning_rate * min(1, self.updates / self.args.warmup_updates)
         for group, share in zip(self.optimizer.param_groups, (self.thawed, 1, self.thawed), strict=True):
             set_rate(group, share * rate)
-        update = self.update_critics if self.updates % self.args.policy_frequency else self.update_all
+        update_critics, update_all = self.steps
+        update = update_critics if self.updates % self.args.policy_frequency else update_all
         update()
 
     def metrics(self) -> Record:
