@@ -596,7 +596,7 @@ def train(args: Args) -> Record:
                 torch._foreach_lerp_([*policy.parameters()], [weight.data for weight in learner.policy.parameters()], 1 / span)
                 policy.inputs.load_state_dict(learner.policy.inputs.state_dict())
             for name, steps in zip(run.task_names, envs.steps.reshape(run.num_tasks, -1).sum(1), strict=True):
-                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})  # type: ignore[attr-defined]
+                run.log({f"steps/{name}": run.marked["last_row"].get(f"steps/{name}", 0) + steps})
     return run.result
 
 
@@ -804,7 +804,7 @@ class LeanEnv(SawyerXYZEnv):
         state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
         mujoco.mj_getState(self.model, self.data, state, PHYSICS)
         inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
-        key = hash(b"".join(map(np.array, inputs)))
+        key = hash(tuple(np.asarray(value).tobytes() for value in inputs))
         if key not in SETTLED_PHYSICS:
             if len(SETTLED_PHYSICS) > 5_000:
                 SETTLED_PHYSICS.clear()
@@ -898,17 +898,17 @@ def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.Random
 
 def fingerprint(env: Any) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
-    numbers = [value for value in vars(env).values() if isinstance(value, int | float | ndarray | Box)]
+    plain = [x for key, x in vars(env).items() if isinstance(x, int | float | str | ndarray | Box) and key != "fullpath"]
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), numbers, inner])
+    return pickle.dumps([str(env), *vars(env), plain, inner])
 
 
-def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bool]:
+def check_env(env: Any, task: str, goal: ndarray, args: Args, size: int) -> tuple:
     """Plays a few steps, and refuses what cannot give a true score. Returns the play, and whether its rewards repeat."""
     if args.reward_function_version not in ("v2", getattr(env.unwrapped, "rewards", env.unwrapped.reward_function_version)):
         raise Refusal(f"{env} ignores --reward-function-version; pass it on to lean_env, or leave the flag out")
     observations, rewards, targets = [], [], []
-    for seed in (0, 1, 0):
+    for seed in 0, 1, 0:
         first_obs = start_episode(env, args, task, goal, seed)
         targets.append(np.array(env.unwrapped._target_pos))
         last_obs, reward, *_ = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
@@ -916,11 +916,10 @@ def check_env(env: Any, task: str, goal: ndarray, args: Args) -> tuple[bytes, bo
         rewards.append(reward)
     if not np.allclose(targets[0], targets[1], atol=1e-3):
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
-    if len(first_obs) != observation_size(args):
+    if len(first_obs) != size:
         raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
     if observations[0] != observations[2]:
-        remedy = "normalise inside the agent, as MT-SAC's --whiten does, and draw random numbers from self.np_random"
-        raise Refusal(f"the observations of {env} depend on earlier episodes, so its policy could not be scored; {remedy}")
+        raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
     return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
 
 
@@ -929,14 +928,15 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
     about: Record = {"environment": None, "training_environment": None, "repeatable": True}
     digest = sha256()
     for task in goals:
-        is_stock = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv).__module__.startswith("metaworld.")
+        members = vars(metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)).values()
+        is_stock = all(member.__module__.startswith("metaworld.") for member in members if callable(member))
         marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
         for key, builder in [("environment", make_env), ("training_environment", training_env)]:
             with build_env(builder, task, args) as env:
                 marks.append(fingerprint(env))
                 if marks[-1] != marks[-2]:
-                    play, is_repeatable = check_env(env, task, goals[task][0], args)
-                    about |= {key: about[key] or f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
+                    play, is_repeatable = check_env(env, task, goals[task][0], args, observation_size(args))
+                    about |= {key: f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
                     digest.update(marks[-1] + play if builder is make_env else b"")
     return about | {"environment_sha256": about["environment"] and digest.hexdigest()}
 
@@ -1276,8 +1276,7 @@ def load_agent(run_dir: str | Path, **options: Any) -> Agent:
         if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
             raise ValueError("its actions differ")
     except (KeyError, RuntimeError, ValueError, Refusal) as error:
-        remedy = f"use the code that trained it: --script {folder / SCRIPT}"
-        raise Refusal(f"this script does not reproduce the policy of {folder} ({error!r:.150}); {remedy}") from None
+        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
     return new_agent(weights, args, **options)
 
 
@@ -1298,7 +1297,9 @@ def inherit(networks: Record, args: Args) -> Record:
     config, saved = read_config(parent), load_tensors(parent / POLICY)
     names, parent_names = task_names(args), config["run"]["train_tasks"]
     places = torch.tensor([(parent_names + names).index(name) for name in names])  # among its entries, followed by ours
-    networks = {name: network for name, network in networks.items() if name in saved}
+    shared = [name for name in names if name in parent_names]
+    expected = probe(saved, args.model_copy(update={"tasks": parent_names}), shared or parent_names)
+    networks = {name: networks[name] for name in networks if name in saved}
     for network, state in states_of(networks).items():
         for key, ours in state.items():
             if axis := task_axis(network, key, args):
@@ -1307,9 +1308,7 @@ def inherit(networks: Record, args: Args) -> Record:
                 entries = torch.cat([entries, ours.narrow(dim, first, len(names))], dim)
                 saved[network][key] = torch.cat([before, entries.index_select(dim, places), after], dim)
     load_states(networks, saved, f"the networks of {parent} do not fit; list the weights of single tasks in `task_axis`")
-    shared = [name for name in names if name in parent_names]
-    ours = probe(states_of(networks), args, shared) if shared else None
-    if ours and not torch.allclose(load_agent(parent).probe(ours["obs"], shared), ours["actions"], atol=1e-5):
+    if shared and not torch.allclose(probe(states_of(networks), args, shared)["actions"], expected["actions"], atol=1e-5):
         raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
     record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
     facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
@@ -1566,7 +1565,7 @@ class Run(ExitStack):
         state, self.weights = states_of(self.parts), states_of(self.networks)
         cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
         state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        self.marked = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
+        self.marked: Record = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
 
     def _save(self) -> None:
         self.writer.flush()

@@ -55,6 +55,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Args", "actor_loss", "load_agent", "main", "make_env", "parse_args", "scalar_critic_loss", "train", "training_env"]
+__all__ += ["NETWORK_SETTINGS"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -628,7 +629,8 @@ class Curriculum:
     def arrays(self) -> Tensors:
         """Views of the state, to save from and to load into."""
         names = ["success", "lender_reward", "steps"]
-        names += ["recent_return", "peak_return", "flat_episodes"] if self.args.rescue else []
+        if self.args.rescue:
+            names += ["recent_return", "peak_return", "flat_episodes"]
         return {name: torch.from_numpy(getattr(self, name)) for name in names}
 
 
