@@ -37,15 +37,14 @@ SIGNATURES = {
     "rl2_transformer_ml": {"traj_encoder", "hide_rl2s"},
 }
 # How each script behaved before it had these settings.
+COMMON = dict(reward_function_version="v2", train_goals=50, init_from=None, frozen_rounds=5)
 EARLIER_MEANINGS: dict[str, dict[str, Any]] = {
-    "mtsac_mt": dict(rescue=False, elite=0.0, reward_power=1.0, average_over=1),
+    "mtsac_mt": dict(rescue=False, elite=0.0, reward_power=1.0, average_over=1, whiten=False, anchor_rounds=10) | COMMON,
     "mtppo_mt": dict(average_over=1, cool_down=[]),
     "te_ppo_mt50": dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)
-    | dict(average_over=1, cool_down=[], freeze_embeddings=False, init_from=None, frozen_rounds=5)
-    | dict(reward_function_version="v2", train_goals=50),
+    | dict(average_over=1, cool_down=[], freeze_embeddings=False, **COMMON),
     "rl2_transformer_ml": dict(context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial")
-    | dict(retry_noise=0.0, reward_range=[0, 10], protocol="trial", finetune_updates=100, reward_function_version="v2")
-    | dict(train_goals=50, init_from=None, frozen_rounds=5, anchor_rounds=10),
+    | dict(retry_noise=0.0, reward_range=[0, 10], protocol="trial", finetune_updates=100, anchor_rounds=10, **COMMON),
 }
 FORMAT_1_HASHES = "c977476510340f1e", "b3b438f3d6060661", "39d62fdbcc59e109"  # how those of the three released scripts begin
 NOT_DEPARTURES = FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "preset"}

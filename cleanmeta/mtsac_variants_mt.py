@@ -743,6 +743,11 @@ def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
     return float(thawed), torch.tensor([weight if name in run.parent_tasks else 0.0 for name in run.task_names])
 
 
+def set_rate(group: Record, rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+
+
 # --- end ---
 
 
@@ -812,6 +817,7 @@ def train(args: Args) -> Record:
 
 # --- shared: settings ---
 ACTION_DIM = 4
+EVAL_ROWS, GOALS_FOR_RETURNS = 50, 5
 EnvBuilder = Callable[[str, Args], gymnasium.Env]
 # These may differ when a run resumes, because they do not change what it learns.
 RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
@@ -825,10 +831,6 @@ class Refusal(Exception):
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
-
-
-def task_names(args: Args) -> list[str]:
-    return list(args.tasks or SUITES[args.benchmark])
 
 
 def checked(settings: Record, remedy: str = "see --help") -> Record:
@@ -899,11 +901,6 @@ def check_memory(nbytes: int, device: torch.device, remedy: str) -> None:
     memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else psutil.virtual_memory().total
     if nbytes > memory:
         raise Refusal(f"storage needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {remedy}")
-
-
-def set_rate(group: Record, rate: float) -> None:
-    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
-    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 class CudaGraphed:
@@ -1308,7 +1305,10 @@ class VectorEnv:
 
 # --- shared: multi-task benchmarks ---
 SUITES = {name.lower(): list(getattr(metaworld.env_dict, f"{name}_V3")) for name in ("MT10", "MT25", "MT50")}
-EVAL_ROWS, GOALS_FOR_RETURNS = 50, 5
+
+
+def task_names(args: Args) -> list[str]:
+    return list(args.tasks or SUITES[args.benchmark])
 
 
 def choose_tasks(settings: Record) -> Record:
@@ -1333,6 +1333,7 @@ def goals_by_split(args: Args) -> Record:
     return {"train": goals, "test": {}}
 
 
+# --- shared: multi-task evaluation ---
 class Agent:
     """A deterministic policy behind `metaworld.evaluation.Agent`. It holds each action for `action_repeat` calls."""
 
@@ -1488,6 +1489,20 @@ def load_agent(run_dir: str | Path, **options: Any) -> Agent:
     return new_agent(weights, args, **options)
 
 
+@torch.no_grad()
+def load_states(parts: Record, states: Record, problem: str) -> None:
+    try:
+        for name, part in parts.items():
+            if isinstance(part, dict):
+                for key, tensor in part.items():
+                    tensor.copy_(states[name][key])
+            else:
+                part.load_state_dict(states[name])
+    except (KeyError, RuntimeError, ValueError) as error:
+        raise Refusal(f"{problem} ({error!r:.200})") from None
+
+
+# --- shared: warm start ---
 def parent_settings(given: Record) -> Record:
     """The preset of the run of --init-from, and the settings that shape its networks."""
     parent = Path(given["init_from"]).expanduser()
@@ -1522,19 +1537,6 @@ def inherit(networks: Record, args: Args) -> Record:
     facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
     kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
     return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
-
-
-@torch.no_grad()
-def load_states(parts: Record, states: Record, problem: str) -> None:
-    try:
-        for name, part in parts.items():
-            if isinstance(part, dict):
-                for key, tensor in part.items():
-                    tensor.copy_(states[name][key])
-            else:
-                part.load_state_dict(states[name])
-    except (KeyError, RuntimeError, ValueError) as error:
-        raise Refusal(f"{problem} ({error!r:.200})") from None
 
 
 # --- shared: off-policy learning ---

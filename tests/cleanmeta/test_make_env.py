@@ -279,7 +279,7 @@ def test_every_environment_is_closed(script, tmp_path, monkeypatch):
             self.mark.touch()
 
         def close(self):
-            self.mark.rename(str(self.mark).replace("open-", "closed-"))
+            self.mark.rename(tmp_path / self.mark.name.replace("open-", "closed-"))
 
     wrap_envs(monkeypatch, script, Tracked)
     train_with(script, tmp_path / "run", "--total-timesteps", 1, "--num-workers", 1)

@@ -139,4 +139,4 @@ def test_comparing_with_a_published_run(capsys):
     published = ROOT / "benchmark/results/mtsac_mt"
     assert call(report, published / "plain-mt10-double-updates", "--baseline", published / "plain-mt10") == 0
     output = capsys.readouterr().out
-    assert "+13.9" in output and "not comparable" not in output
+    assert "13.9 [-18.0, 45.9]" in output and "not comparable" not in output

@@ -20,6 +20,7 @@ RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
 MULTI_TASK = [(each.script, each.folder) for each in BASELINES] + [("mtsac_mt", "mt10"), ("te_ppo_mt50", "mt10")]
 OWN_PAGES = {"mtsac_variants_mt": "mtsac_variants.md", "mtppo_mt": "mtppo.md"}
 OWN_PAGES |= {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
+OWN_PAGES |= {"sac_cw": "continual.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -117,7 +118,7 @@ def test_a_published_policy_still_solves_its_tasks(tmp_path, folder, flags, leas
 
 @pytest.mark.parametrize("script", OWN_PAGES)
 def test_every_flag_is_documented(script):
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("runs.md", OWN_PAGES[script]))
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("runs.md", "reuse.md", OWN_PAGES[script]))
     flags = vars(importlib.import_module(f"cleanmeta.{script}").parse_args([]))
     assert [name for name in flags if f"`--{name.replace('_', '-')}" not in text] == []
 
