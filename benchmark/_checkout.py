@@ -3,12 +3,9 @@
 import runpy
 import sys
 from pathlib import Path
-from typing import NoReturn
 
-
-def run_as_module(file: str) -> NoReturn:
-    path = Path(file).resolve()
-    package = ["cleanmeta", "benchmark"] if (path.parents[1] / "mtsac_mt.py").exists() else ["benchmark"]  # installed or not
-    sys.path[0] = str(path.parents[len(package)])
-    runpy.run_module(".".join([*package, path.stem]), run_name="__main__", alter_sys=True)
-    sys.exit()
+tool = Path(sys.argv[0]).resolve()
+package = ["cleanmeta", "benchmark"] if (tool.parents[1] / "mtsac_mt.py").exists() else ["benchmark"]  # installed or not
+sys.path[0] = str(tool.parents[len(package)])
+runpy.run_module(".".join([*package, tool.stem]), run_name="__main__", alter_sys=True)
+sys.exit()

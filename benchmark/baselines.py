@@ -1,9 +1,7 @@
 """Trains the baselines with the plain preset, and compares them with MT-SAC. Flags such as --dry-run go to every launch."""
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
 from pathlib import Path

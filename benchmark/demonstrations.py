@@ -4,9 +4,7 @@ python benchmark/demonstrations.py benchmark/results/mtsac_mt/mt10/seed1 --datas
 """
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import hashlib
 import importlib.util

@@ -6,9 +6,7 @@ Flags after -- set the script's own settings for this evaluation, if its make_en
 """
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
 from pathlib import Path

@@ -1,9 +1,7 @@
 """Checks a GPU, or else the CPU: runs the CUDA tests, trains each script briefly, and times several worker counts."""
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import os
 import sys
@@ -22,7 +20,7 @@ from .common.tables import Table
 from .timing.training import ROOT, train, watch
 
 TIME_LIMIT = 360  # seconds for any one row
-STEPS = 20_000  # every script has begun to learn by then
+STEPS = 24_000  # every script has begun to learn by then
 
 
 @dataclass
@@ -54,7 +52,8 @@ def checks(device: str) -> list[tuple]:
 
 
 def training(script: str, device: str, mode: str) -> tuple:
-    flags = ["--benchmark", "ml10" if script.endswith("_ml") else "mt10", "--total-timesteps", STEPS, "--num-workers", 0]
+    benchmark = {"ml": "ml10", "cw": "cw10"}.get(script[-2:], "mt10")
+    flags = ["--benchmark", benchmark, "--total-timesteps", STEPS, "--num-workers", 0]
     return f"{script}.py {mode}".strip(), train, [BUNDLED[script], *flags, "--device", device, *mode.split()]
 
 

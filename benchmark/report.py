@@ -4,9 +4,7 @@ python benchmark/report.py runs/mt10 runs/my-change --out report
 """
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
 from dataclasses import dataclass, field

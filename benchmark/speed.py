@@ -1,9 +1,7 @@
 """Measures speed and memory, each beside its baseline in the same run. Run nothing else meanwhile."""
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
 from dataclasses import dataclass

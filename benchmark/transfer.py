@@ -4,9 +4,7 @@ python benchmark/transfer.py benchmark/results/te_ppo_mt50/mt10/seed1 --tasks fa
 """
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
 from typing import Annotated

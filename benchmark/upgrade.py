@@ -4,9 +4,7 @@ Only config.json changes, and a copy of it is kept. It is safe to interrupt this
 """
 
 if not __package__:
-    from _checkout import run_as_module
-
-    run_as_module(__file__)
+    import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import importlib
 import json

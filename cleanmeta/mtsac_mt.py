@@ -1,7 +1,6 @@
 """Multi-task Soft Actor-Critic on Meta-World, in one file. Documentation: docs/mtsac.md.
 
     python cleanmeta/mtsac_mt.py --benchmark mt10
-    python cleanmeta/mtsac_mt.py --tasks push-v3 pick-place-v3 --total-timesteps 3e5
     python cleanmeta/mtsac_mt.py --benchmark mt50 --preset reference --device cuda --compile
 
 Training goes in rounds. A round plays one episode in every environment and updates the networks while the simulators

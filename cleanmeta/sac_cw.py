@@ -2,7 +2,6 @@
 
     python cleanmeta/sac_cw.py --benchmark cw10
     python cleanmeta/sac_cw.py --tasks push-v3 door-open-v3 push-v3 --steps-per-task 5e4 --method ewc
-    python cleanmeta/sac_cw.py --benchmark cw20 --preset reference --device cuda --compile
 
 The agent meets one task after another. Each place in that sequence is a stage, with its own head on a shared trunk, so a task
 that comes twice has two. A round plays one episode of the current task in every environment, and learns meanwhile.
@@ -97,11 +96,11 @@ class Args(Settings):
     benchmark: Text = "cw10"  # cw10, cw20, or the name of one task
     preset: Literal["fast", "reference"] = "fast"  # tuned for a CPU, or Continual World's learner
     method: Text = "clonex"  # finetune, l2, ewc, packnet, clonex or replay
-    steps_per_task: Count = 100_000  # the budget of each task in the sequence
-    total_timesteps: Count = 1_000_000  # the budget of the whole sequence; either budget sets the other
+    steps_per_task: Count = 150_000  # the budget of each task in the sequence
+    total_timesteps: Count = 1_500_000  # the budget of the whole sequence; either budget sets the other
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 8  # episodes in a round
-    eval_every: CountOrZero = 100_000  # steps between evaluations of all tasks, by default at each switch; 0 for none
+    eval_every: CountOrZero = 150_000  # steps between evaluations of all tasks, by default at each switch; 0 for none
     evals_per_task: Many = 10  # evaluations of the current task during its stage, for forward transfer
     eval_goals: GoalCount = 5  # goals per task in both kinds of evaluation
     # --- shared: flags ---
@@ -138,6 +137,7 @@ class Args(Settings):
     action_repeat: Horizon = 3  # steps for which each action is held
     noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
     borrow: Fraction = 0.4  # chance that an episode of an unsolved task opens with an earlier head's behaviour
+    perturb: Fraction = 0.7  # chance that the later part of an episode of an unsolved task has its actions perturbed
     success_bonus: NonNegative = 10.0  # added to the reward of an action that meets a success
     elite: Fraction = 0.02  # this share of a task's episodes, the best by return, fills a quarter of its rows; 0 for none
     buffer_size: Count = 200_000  # steps that the replay buffer holds
@@ -156,8 +156,9 @@ class Args(Settings):
     scale_rewards: bool = True  # scale each task's rewards by those of its best episode
     gamma: Discount = 0.98  # the discount per environment step
     n_step: Horizon = 2  # actions between a state and the one that its target bootstraps from
-    batch_size: Annotated[Count, Field(le=250_000)] = 192  # transitions in a batch
-    steps_per_update: Annotated[float, Field(ge=1e-3)] = 45.0  # environment steps for each update
+    batch_size: Annotated[Count, Field(le=250_000)] = 160  # transitions in a batch
+    steps_per_update: Annotated[float, Field(ge=1e-3)] = 30.0  # environment steps for each update, while the task is unsolved
+    slowdown: NonNegative = 4.0  # those steps grow by this multiple of the squared success rate, which saves time
     tau: Fraction = 0.05  # how far the target critics move at each update
     average_over: Count = 50  # the saved and scored policy is a moving average of the actor over this many updates
     learning_rate: Positive = 2e-3  # Adam's learning rate
@@ -173,15 +174,19 @@ def preset_settings(args: Args, num_tasks: int) -> Record:
     """What the preset and the method change from the defaults above."""
     if args.method not in METHODS:
         raise Refusal(f"unknown --method {args.method!r:.80}; choose from {', '.join(METHODS)}")
-    settings: Record = dict(steps_per_task=args.steps_per_task)
+    settings: Record = dict(steps_per_task=Args().steps_per_task)
     if args.preset == "reference":
         settings = dict(steps_per_task=1_000_000, episode_length=200, envs_per_task=1, evals_per_task=50, eval_goals=10)
-        settings |= dict(features="raw", action_repeat=1, noise_correlation=0.0, borrow=0.0, success_bonus=0.0, elite=0.0)
-        settings |= dict(buffer_size=1_000_000, opening_steps=10_000, learning_starts=1_000)
+        settings |= dict(features="raw", action_repeat=1, noise_correlation=0.0, borrow=0.0, perturb=0.0, success_bonus=0.0)
+        settings |= dict(buffer_size=1_000_000, opening_steps=10_000, learning_starts=1_000, elite=0.0, slowdown=0.0)
         settings |= dict(network="published", hidden_layers=4, num_critics=2, reward_power=1.0, scale_rewards=False)
         settings |= dict(gamma=0.99, n_step=1, batch_size=128, steps_per_update=1, tau=0.005, average_over=1)
         settings |= dict(learning_rate=1e-3, alpha=math.e, target_entropy=-4.0)
-    return settings | getattr(METHODS[args.method], args.preset) | budgets(args, settings["steps_per_task"])
+    stages, steps = len(sequence(args)), settings["steps_per_task"]
+    steps = max(args.total_timesteps // stages, 1) if "total_timesteps" in args.model_fields_set else steps
+    steps = args.steps_per_task if "steps_per_task" in args.model_fields_set else steps
+    budgets = dict(steps_per_task=steps, total_timesteps=stages * steps, eval_every=steps)
+    return settings | budgets | getattr(METHODS[args.method], args.preset)
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
@@ -194,8 +199,7 @@ def training_env(task: str, args: Args) -> gymnasium.Env:
     return make_env(task, args)
 
 
-# Features. They are hand-made, and so part of the method.
-
+# The features are hand-made, and so part of the method.
 HAND, GRIPPER, ITEM, ITEM_QUAT, SECOND_ITEM = slice(0, 3), slice(3, 4), slice(4, 7), slice(7, 11), slice(11, 14)
 PREVIOUS_FRAME, GOAL = slice(18, 36), slice(36, 39)
 
@@ -226,11 +230,8 @@ def count_features(args: Args) -> int:
     return extract_features(np.zeros((1, observation_size(args))), args.features).shape[1]
 
 
-# Networks. Their `obs` is the output of `extract_features`. The stage only selects a head: it is not an input.
-
-
 class MultiHead(nn.Module):
-    """A shared trunk, and a linear head for each stage."""
+    """A shared trunk, and a linear head for each stage. The stage only selects a head: it is not an input."""
 
     def __init__(self, inputs: int, width: int, outputs: int, args: Args) -> None:
         super().__init__()
@@ -249,7 +250,7 @@ class MultiHead(nn.Module):
 
 
 class Actor(nn.Module):
-    """A Gaussian that is squashed by tanh."""
+    """A Gaussian that is squashed by tanh. Here and in the critics, `obs` is the output of `extract_features`."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
@@ -322,15 +323,9 @@ class Replay(EpisodeStore):
     def __init__(self, args: Args, device: torch.device) -> None:
         self.args, self.length = args, math.ceil(args.episode_length / args.action_repeat)  # in actions
         self.discount = args.gamma**args.action_repeat
-        self.shapes: Record = {
-            "obs": (self.length + 1, count_features(args)),
-            "action": (self.length, ACTION_DIM),
-            "reward": (self.length,),  # the mean over the steps for which the action was held
-            "success": (self.length,),
-            "stage": (),
-            "played": (),  # the actions up to the episode's end; 0 in an empty slot
-            "terminated": (),
-        }
+        self.shapes: Record = dict(obs=(self.length + 1, count_features(args)), action=(self.length, ACTION_DIM))
+        self.shapes |= dict(reward=(self.length,), success=(self.length,))  # a reward is the mean while its action was held
+        self.shapes |= dict(stage=(), terminated=(), played=())  # played counts an episode's actions; 0 in an empty slot
         super().__init__(args.buffer_size // args.episode_length, self.shapes, device)
         self.lookahead = torch.arange(args.n_step, device=device)
         # `plan` fills these in place: slots sorted by stage, and for each row of a batch its stage's part of that list.
@@ -377,11 +372,8 @@ class Replay(EpisodeStore):
         return torch.cat([self.sample().obs for _ in range(0, count, self.args.batch_size)])[:count]
 
 
-# Losses. Each gives one value per sample, (batch,).
-
-
 def critic_loss(actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch) -> Tensor:
-    """The squared error to the soft value under the lowest target critic."""
+    """The squared error to the soft value under the lowest target critic, (batch,)."""
     with torch.no_grad():
         next_action, next_log_prob = actor.sample(batch.next_obs, batch.stage)
         next_value = targets(batch.next_obs, batch.stage, next_action).amin(0) - log_alpha[batch.stage].exp() * next_log_prob
@@ -389,16 +381,13 @@ def critic_loss(actor: Actor, critics: Critics, targets: Critics, log_alpha: Ten
     return (critics(batch.obs, batch.stage, batch.action) - target).square().sum(0)
 
 
-def actor_loss(actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, target_entropy: float) -> tuple:
-    """The actor's loss, the temperatures' loss, and the policy's entropy."""
+def actor_loss(actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch) -> tuple[Tensor, Tensor, Tensor]:
+    """The actor's loss, the temperatures' loss, and the policy's entropy, each (batch,)."""
     action, log_prob = actor.sample(batch.obs, batch.stage)
     row_log_alpha = log_alpha[batch.stage]
     policy_loss = row_log_alpha.detach().exp() * log_prob - critics(batch.obs, batch.stage, action).amin(0)
-    alpha_loss = -row_log_alpha * (log_prob.detach() + target_entropy)
+    alpha_loss = -row_log_alpha * (log_prob.detach() + actor.args.target_entropy)
     return policy_loss, alpha_loss, -log_prob.detach()
-
-
-# Continual learning methods
 
 
 class Method(nn.Module):
@@ -452,7 +441,7 @@ class L2(Method, name="l2"):
         self.importance[:] += self.task_importance(learner, stage)
 
     def task_importance(self, learner: "Learner", stage: int) -> Tensor:
-        return torch.ones_like(self.importance)
+        return torch.ones(())
 
 
 class EWC(L2, name="ewc"):
@@ -538,7 +527,7 @@ class ClonEx(Method, name="clonex"):
 class PerfectMemory(Method, name="replay"):
     """Keeps every transition, so that the actor and the critics train on all tasks so far."""
 
-    fast, reference = dict(buffer_size=4_000_000, batch_size=384), dict(buffer_size=20_000_000, batch_size=512)
+    fast, reference = dict(buffer_size=4_000_000, batch_size=320), dict(buffer_size=20_000_000, batch_size=512)
     keeps_transitions = True
 
 
@@ -581,9 +570,7 @@ class Learner(nn.Module):
         self.critic_optimizer.zero_grad()
         qf_loss.backward()
         self.critic_optimizer.step()
-        policy_loss, alpha_loss, entropy = self.actor_loss(
-            self.actor, self.critics, self.log_alpha, batch, args.target_entropy
-        )
+        policy_loss, alpha_loss, entropy = self.actor_loss(self.actor, self.critics, self.log_alpha, batch)
         penalty = args.penalty * self.method.penalty(self.actor, self.stage) if self.stage else torch.zeros(())
         self.actor_optimizer.zero_grad()
         (policy_loss + alpha_loss + penalty).mean().backward(inputs=[*self.actor.parameters(), self.log_alpha])
@@ -613,9 +600,17 @@ class Explorer:
         borrows = self.rng.random(rows) < self.args.borrow * (1 - self.success[stage, stage]) ** 2
         self.lenders, handovers = np.where(borrows, lenders, stage), self.rng.uniform(0.2, 0.8, rows) * length
         if stage_steps < self.args.opening_steps and METHODS[self.args.method].opens_with_old_heads:
-            untried = stage_steps // self.args.episode_length + np.arange(rows)
+            untried = stage_steps // (rows * self.args.episode_length) * rows + np.arange(rows)
             self.lenders, handovers[:] = np.where(untried < stage, untried, best), length  # each head once, then the best
         return torch.tensor(np.where(np.arange(length)[:, None] < handovers, self.lenders, stage))
+
+    def perturbations(self, stage: int, length: int) -> ndarray:
+        """(length, envs, 4). The policy corrects single-step noise, so each is held for three actions, or is a pause."""
+        shape = math.ceil(length / 3), self.args.envs_per_task, 1
+        pushes = self.rng.normal(size=(*shape[:2], ACTION_DIM)) * self.rng.integers(2, size=shape) * [1, 1, 1, 0]
+        is_chosen = self.rng.random(shape[1:]) < self.args.perturb * (1 - self.success[stage, stage]) ** 2
+        has_begun = np.arange(length)[:, None, None] >= self.rng.uniform(0.3, 0.7, shape[1:]) * length
+        return np.where(is_chosen & has_begun, pushes.repeat(3, 0)[:length], 0)
 
     def record(self, envs: "VectorEnv", stage: int) -> None:
         for head, success, episode_return in zip(self.lenders, envs.succeeding, envs.returns, strict=True):
@@ -678,15 +673,14 @@ class Scorer:
         return scores
 
 
-# Training
-
-
 def play_round(run: "Run", learner: Learner, explorer: Explorer) -> Tensors:
     """Plays an episode in every environment, and learns while the workers simulate. Returns those episodes."""
     args, envs, replay, stage = run.args, run.envs, learner.replay, learner.stage
     stage_steps, task = run.env_steps - stage * args.steps_per_task, run.task_names.index(sequence(args)[stage])
     learner.actor.latest_stage[task] = learner.average.latest_stage[task] = stage
     heads = explorer.plan(stage, stage_steps, replay.length).to(run.device)
+    perturbations = explorer.perturbations(stage, replay.length)
+    steps_per_update = args.steps_per_update * (1 + args.slowdown * explorer.success[stage, stage] ** 2)
     is_uniform = stage_steps < args.opening_steps and not (stage and learner.method.opens_with_old_heads)
     learning = stage_steps >= max(args.learning_starts, run.round_steps)
     if learning:
@@ -702,10 +696,10 @@ def play_round(run: "Run", learner: Learner, explorer: Explorer) -> Tensors:
         with torch.no_grad():
             mean, log_std = learner.actor.gaussian(noise.new_tensor(episodes["obs"][:, step]), heads[step], acting=True)
         action = 2 * torch.rand_like(mean) - 1 if is_uniform else (mean + log_std.exp() * noise).tanh()
-        episodes["action"][:, step] = action.cpu().numpy()
+        episodes["action"][:, step] = (action.cpu().numpy() + perturbations[step]).clip(-1, 1)
         episodes["played"][envs.steps_left > 0] += 1
         envs.step_async(episodes["action"][:, step])
-        for _ in updates_due(run, args.steps_per_update) if learning else ():
+        for _ in updates_due(run, steps_per_update) if learning else ():
             learner.update()
         next_obs, episodes["reward"][:, step] = envs.step_wait()
         episodes["obs"][:, step + 1] = extract_features(next_obs, args.features)
@@ -720,6 +714,7 @@ def play_round(run: "Run", learner: Learner, explorer: Explorer) -> Tensors:
 def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args, default_preset=True)
+    last_stage = len(sequence(args)) - 1
     with Run(args) as run:
         run.num_envs, run.round_steps = args.envs_per_task, args.envs_per_task * args.episode_length  # one task at a time
         check_budgets(args, run.round_steps)
@@ -729,9 +724,9 @@ def train(args: Args) -> Record:
         run.keep(learner=learner, explorer=explorer.state, scorer=scorer.state, replay=ReplayFiles(replay), **parts)
         run.score = scorer.score_all  # type: ignore[method-assign]
         for envs in run.rounds(actor=learner.average):  # evaluates and saves when due
-            learner.stage = stage = stage_at(run.env_steps, args)
+            learner.stage = stage = min(run.env_steps // args.steps_per_task, last_stage)
             episodes = play_round(run, learner, explorer)
-            is_switch = stage_at(envs.env_steps, args) > stage
+            is_switch = stage < min(envs.env_steps // args.steps_per_task, last_stage)
             if is_switch:
                 learner.end_task()
             scorer.score_current(stage)
@@ -1235,7 +1230,8 @@ class VectorEnv:
 CW10 = ["hammer-v3", "push-wall-v3", "faucet-close-v3", "push-back-v3", "stick-pull-v3"]
 CW10 += ["handle-press-side-v3", "push-v3", "shelf-place-v3", "window-close-v3", "peg-unplug-side-v3"]
 SUITES = {"cw10": CW10, "cw20": 2 * CW10}
-FREE_SETTINGS -= {"final_eval_goals", "eval_episode_length"}  # forgetting compares final scores with earlier ones
+KINDS = [*SUITES, "cw1", "cw-custom"]
+FREE_SETTINGS -= {"eval_goals", "final_eval_goals", "eval_episode_length"}  # the metrics join scores from the whole run
 
 
 def sequence(args: Args) -> list[str]:
@@ -1246,22 +1242,16 @@ def task_names(args: Args) -> list[str]:
     return list(dict.fromkeys(sequence(args)))
 
 
-def stage_at(env_steps: int, args: Args) -> int:
-    return min(env_steps // args.steps_per_task, len(sequence(args)) - 1)
-
-
 def choose_tasks(settings: Record) -> Record:
     """Gives a choice of --benchmark and --tasks its single spelling. `make_env` decides which names are tasks."""
     if not settings.keys() & {"benchmark", "tasks"}:
         return settings
-    benchmarks, names = [*SUITES, "cw1", "cw-custom"], [settings.get("benchmark", "cw10"), *settings.get("tasks", ())]
-    benchmark, *tasks = (
-        name.lower() if name.lower() in [*benchmarks, *metaworld.ALL_V3_ENVIRONMENTS] else name for name in names
-    )
+    names = [settings.get("benchmark", "cw10"), *settings.get("tasks", ())]
+    benchmark, *tasks = (name.lower() if name.lower() in [*KINDS, *metaworld.ALL_V3_ENVIRONMENTS] else name for name in names)
     if benchmark in SUITES and tasks in ([], SUITES[benchmark]):
         return settings | {"benchmark": benchmark, "tasks": ()}
-    tasks = tasks if benchmark in benchmarks else tasks or [benchmark]
-    if not tasks or (benchmark not in benchmarks and tasks != [benchmark]):
+    tasks = tasks if benchmark in KINDS else tasks or [benchmark]
+    if not tasks or (benchmark not in KINDS and tasks != [benchmark]):
         raise Refusal("name a benchmark or one task in --benchmark, or list the whole sequence in --tasks")
     return settings | {"benchmark": "cw1" if len(tasks) == 1 else "cw-custom", "tasks": tuple(tasks)}
 
@@ -1270,16 +1260,6 @@ def goals_by_split(args: Args) -> Record:
     """Each task's 50 goals, which are MT1's."""
     goals = {task: draw_goals(make_env, task, args, np.random.RandomState(args.goal_seed)) for task in task_names(args)}
     return {"train": goals, "test": {}}
-
-
-def budgets(args: Args, steps_per_task: int) -> Record:
-    """The settings that follow from the budget that was given, or else from this one."""
-    stages = len(sequence(args))
-    if "steps_per_task" in args.model_fields_set:
-        steps_per_task = args.steps_per_task
-    elif "total_timesteps" in args.model_fields_set:
-        steps_per_task = max(args.total_timesteps // stages, 1)
-    return dict(steps_per_task=steps_per_task, total_timesteps=stages * steps_per_task, eval_every=steps_per_task)
 
 
 def check_budgets(args: Args, round_steps: int) -> None:

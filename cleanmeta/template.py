@@ -1,7 +1,6 @@
 """The smallest cleanmeta script: a multi-task policy gradient (REINFORCE). Copy it to start a new algorithm.
 
-Training goes in rounds. A round plays one episode in every environment, then takes a gradient step towards the episodes
-that did better than the others of their task. Documentation: docs/modifying.md.
+Each round plays an episode in every environment, then steps towards the best ones of each task. See docs/modifying.md.
 """
 
 import copy

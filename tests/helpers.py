@@ -18,6 +18,7 @@ from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import sac_cw as cw
 from cleanmeta import te_ppo_mt50 as ppo
 from cleanmeta import template
 
@@ -42,8 +43,24 @@ TINY_ON_POLICY = (
     "--final-eval-goals 2 --eval-episode-length 12 --device cpu"
 ).split()
 TINY_PPO = [*TINY_ON_POLICY, "--update-epochs", "2", "--num-minibatches", "2"]
+# Rounds of 20 steps, in stages of 80.
+TINY_CONTINUAL = (
+    "--tasks reach-v3 push-v3 --episode-length 10 --envs-per-task 2 --total-timesteps 160 --opening-steps 20 "
+    "--learning-starts 20 --batch-size 16 --actor-width 16 --critic-width 16 --steps-per-update 5 --buffer-size 400 "
+    "--memory-size 8 --retrain-updates 3 --evals-per-task 2 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 "
+    "--device cpu"
+).split()
 TINY_RUNS = {sac: TINY, variants: TINY, mtppo: TINY_PPO, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
-every_script = pytest.mark.parametrize("script", TINY_RUNS, ids=lambda script: script.__name__.removeprefix("cleanmeta."))
+TINY_RUNS |= {cw: TINY_CONTINUAL}
+
+
+def on_each(scripts):
+    return pytest.mark.parametrize("script", scripts, ids=lambda script: script.__name__.removeprefix("cleanmeta."))
+
+
+every_script = on_each(TINY_RUNS)
+# A sequence's budget is fixed, since it places the switches. test_continual.py has that script's versions of these tests.
+every_extendable_script = on_each([script for script in TINY_RUNS if script is not cw])
 needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 os.environ["WANDB_MODE"] = "offline"

@@ -64,10 +64,8 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "cleanmeta"}
     assert not list(site.rglob("*.pt"))
-    assert {path.name for path in (site / "bin").iterdir()} == {
-        f"cleanmeta-{name}"
-        for name in "run report evaluate video speed demonstrations transfer embeddings baselines upgrade".split()
-    }
+    tools = "run report evaluate video speed demonstrations transfer forward-transfer embeddings baselines upgrade"
+    assert {path.name for path in (site / "bin").iterdir()} == {f"cleanmeta-{name}" for name in tools.split()}
     if source == "git":
         assert all((site / "cleanmeta" / script.name).read_bytes() == script.read_bytes() for script in SCRIPTS)
         assert "--benchmark" in run(sys.executable, "-m", "cleanmeta.mtsac_mt", "--help")

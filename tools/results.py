@@ -8,10 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from matplotlib import rc_context
+from PIL import Image
 
 from benchmark.common.files import read_object
 from benchmark.common.tables import Cell, Estimate, Table
-from benchmark.reporting.figures import STYLE, benchmark_figures
+from benchmark.reporting.continual import continual_table
+from benchmark.reporting.figures import STYLE, benchmark_figures, per_task_figure
 from benchmark.reporting.groups import Group
 from benchmark.reporting.intervals import interquartile_mean, mean
 from benchmark.reporting.published import PUBLISHED
@@ -19,10 +21,9 @@ from benchmark.reporting.runs import cut_at
 from benchmark.reporting.summaries import by_seed, percents, task_table
 
 from .baseline_results import baseline_tables
-from .embedding_figure import embedding_figure
-from .meta_results import meta_figures, meta_tables
-from .published_runs import RESULTS, ROOT, load, millions, minutes, seed_one
-from .reuse_results import first_step_at, reuse_tables
+from .meta_results import RECIPES, SUITES, meta_tables
+from .published_runs import RESULTS, ROOT, load, millions, minutes
+from .reuse_results import reuse_tables
 
 MARKED = re.compile(r"(<!-- begin ([\w-]+) -->\n).*?(<!-- end \2 -->)", re.DOTALL)
 FAST = {"mtsac_mt/mt10": "MT-SAC", "mtsac_mt/mt50": "MT-SAC", "te_ppo_mt50/mt10": "TE-PPO", "te_ppo_mt50/mt50": "TE-PPO"}
@@ -65,14 +66,6 @@ def seed_columns(group: Group) -> list[Group]:
     return [replace(group, runs=[run], label=f"Seed {run.config.seed} (%)") for run in group.runs]
 
 
-def pace_table(group: Group) -> Table:
-    """Success at each periodic evaluation, and the first that reached 95%."""
-    table = Table(["Seed", *(f"{row.env_steps // 1000}k (%)" for row in group.runs[0].evals[:-1]), "First at 95%"], [])
-    for run in group.runs:
-        table.rows.append([run.config.seed, *(Estimate(row.success) for row in run.evals[:-1]), first_step_at(run, 0.95)])
-    return table
-
-
 def ablation_table(default: Group) -> Table:
     """The variants end early, so the default's row is what the same seeds logged at that step."""
     variants = [load(f"mtsac_mt/ablation/{path.name}", path.name) for path in sorted(RESULTS.glob("mtsac_mt/ablation/*"))]
@@ -100,12 +93,15 @@ def tables() -> dict[str, Table]:
         "headline": headline(list(runs.values())),
         "scores": score_table([runs["mtsac_mt/mt10"], runs["mtsac_mt/mt50"]], fresh_goals=True),
         "weak-tasks": weak_tasks(seed_columns(runs["mtsac_mt/mt50"]), below=0.95),
-        "pace": pace_table(runs["mtsac_mt/mt10"]),
         "te-ppo-scores": score_table([runs["te_ppo_mt50/mt10"], runs["mtppo_mt/mt10"], runs["te_ppo_mt50/mt50"]], False),
         "te-ppo-weak-tasks-mt50": weak_tasks(seed_columns(runs["te_ppo_mt50/mt50"]), below=0.7),
         "ablation": ablation_table(runs["mtsac_mt/mt10"]),
         "rescue": rescue_table(),
     }
+    continual = [load(f"sac_cw/{path.parent.name}/{path.name}", path.name) for path in sorted(RESULTS.glob("sac_cw/cw*/*"))]
+    for suite in ("cw10", "cw20"):
+        groups = [group for group in continual if group.config.benchmark == suite]
+        found |= {suite: continual_table(groups), f"{suite}-tasks": task_table(groups)}
     for path in RESULTS.glob("speed*.json"):
         found[path.stem] = Table(read_object(path)["header"], read_object(path)["rows"])
     return found | baseline_tables() | meta_tables() | reuse_tables()
@@ -121,13 +117,20 @@ def stale_pages() -> dict[Path, str]:
 
 @rc_context(STYLE)
 def save_figures() -> None:
-    figures = {f"rl2-{name}": figure for name, figure in meta_figures().items()}
-    figures["te-ppo-embeddings"] = embedding_figure(seed_one("te_ppo_mt50/mt10"))
+    on_suites = [folder for folder in RECIPES if Path(folder).name in SUITES]
+    sets = {"rl2-": [load(f"rl2_transformer_ml/{folder}", RECIPES[folder]) for folder in on_suites]}
     for script, prefix in {"mtsac_mt": "", "te_ppo_mt50": "te-ppo-"}.items():
-        groups = [load(folder, f"{label}, fast preset") for folder, label in FAST.items() if folder.startswith(script)]
-        figures |= {prefix + name: figure for name, figure in benchmark_figures(groups, published=True, minutes=True).items()}
+        sets[prefix] = [load(folder, f"{label}, fast preset") for folder, label in FAST.items() if folder.startswith(script)]
+    figures = {"cw10-tasks": per_task_figure([load(f"sac_cw/cw10/{method}", method) for method in ("clonex", "finetune")])}
+    for prefix, groups in sets.items():
+        is_multi_task = prefix != "rl2-"  # the published meta-RL scores have another protocol
+        figures |= {prefix + name: figure for name, figure in benchmark_figures(groups, is_multi_task, is_multi_task).items()}
     for name, figure in figures.items():
-        figure.savefig(ROOT / "docs" / "figures" / f"{name}.png")
+        path = ROOT / "docs" / "figures" / f"{name}.png"
+        figure.savefig(path)
+        Image.open(path).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
+            path, optimize=True
+        )  # a third the size
 
 
 if __name__ == "__main__":

@@ -1,1 +1,0 @@
-"""What the commands share: flags, errors, tables, run folders and scripts."""

@@ -109,6 +109,8 @@ class Config(Open):
         summary = shortened(self.preset)
         if self.settings.get("rescue"):  # it learns from the success flag
             summary += " with rescue"
+        if self.settings.get("success_bonus"):
+            summary += " with a success bonus"
         if self.run.departures:
             summary += f", departing in {shortened(', '.join(self.run.departures), 200)}"
         return summary
@@ -142,12 +144,25 @@ class Scores(Open):
 
 
 class Evaluation(Scores):
-    """A line of evals.jsonl, or result.json. Only meta-RL has splits."""
+    """A line of evals.jsonl, or result.json. Only meta-RL has splits, and only a finished continual run a sequence."""
 
     env_steps: int = Field(ge=0, le=10**18)
     wall_seconds: float = Field(ge=0, le=1e18)
     train: Scores | None = None
     test: Scores | None = None
+    sequence: list[str] = []  # the next four have an item for each of its stages
+    by_stage: Trial = []
+    when_learned: Trial = []
+    learning_curves: list[Trial] = []
+    curves_alone: list[Trial] = []
+
+    @model_validator(mode="after")
+    def check_stages(self) -> Self:
+        shapes = {tuple(map(len, curves)) for curves in (self.learning_curves, self.curves_alone or self.learning_curves)}
+        expected = (max(map(len, [[0], *self.learning_curves])),) * len(self.sequence)
+        if self.sequence and (shapes != {expected} or not len(self.by_stage) == len(self.when_learned) == len(expected)):
+            raise ValueError("every stage of the sequence needs its scores and its curve")
+        return self
 
 
 def read_config(folder: Path) -> Config:

@@ -1,1 +1,0 @@
-"""Behind run.sh: planning seeds and sweeps, and running them here or on Slurm."""

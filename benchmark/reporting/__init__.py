@@ -1,1 +1,0 @@
-"""Behind report.py: pooling runs, statistics, tables and figures."""

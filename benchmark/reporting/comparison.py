@@ -37,6 +37,7 @@ def problem_of(group: Group, logged: bool) -> dict[str, Any]:
     return {
         "evaluation protocol": GOAL_COUNT.sub("", protocol) if logged else protocol,
         "tasks": (set(group.tasks), set(record.train_tasks)),
+        "sequence": group.config.tasks if "steps_per_task" in group.settings else None,
         "goals": (record.goals_sha256, group.config.train_goals, bool(group.settings.get("show_goal"))),
         "environment": environment,
         "rewards": group.config.reward_function_version,

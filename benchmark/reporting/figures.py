@@ -18,11 +18,19 @@ from ..common.tables import readable
 from .comparison import task_differences
 from .groups import Group, by_split
 from .published import PUBLISHED
+from .runs import Run
 
 STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
 STYLE |= {"figure.constrained_layout.use": True, "savefig.dpi": 110, "savefig.bbox": "tight", "pdf.fonttype": 42}
 X_LABELS = {"env_steps": "Environment steps", "wall_seconds": "Minutes"}
 DASHES = [(1, 2), (5, 2), (5, 2, 1, 2), (12, 3), (5, 2, 1, 2, 1, 2)]  # of the published lines
+
+
+def stretches(run: Run, task: str | None) -> list[tuple[int, int, list[float]]]:
+    """In a continual run, the steps between which the task was trained, and its success meanwhile."""
+    steps = run.config.settings.get("steps_per_task", 0)
+    stages = zip(run.result.sequence, run.result.learning_curves, strict=True)
+    return [(stage * steps, (stage + 1) * steps, curve) for stage, (name, curve) in enumerate(stages) if name == task]
 
 
 def curves(group: Group, x_key: str, task: str | None = None) -> tuple[np.ndarray, np.ndarray]:
@@ -31,7 +39,9 @@ def curves(group: Group, x_key: str, task: str | None = None) -> tuple[np.ndarra
     for run in group.runs:
         rows = {row.env_steps: row for row in [*run.evals, run.result] if task is None or task in row.by_task}
         points = [(getattr(row, x_key), row.success if task is None else row.by_task[task]) for row in rows.values()]
-        seeds.append(np.array(points).T)
+        for start, end, curve in stretches(run, task):  # each curve's last point is among the evaluations of all tasks
+            points += zip(np.linspace(start, end, len(curve), endpoint=False)[1:], curve, strict=False)
+        seeds.append(np.array(sorted(points)).T)
     x = np.unique(np.concatenate([seed[0] for seed in seeds]))
     x = x[x >= max(seed[0, 0] for seed in seeds)]
     success = np.array([np.interp(x, *seed) for seed in seeds])
@@ -94,6 +104,8 @@ def per_task_figure(groups: list[Group]) -> Figure:
     for index, task in enumerate(tasks):
         axes = figure.add_subplot(rows, columns, index + 1)
         draw_curves(axes, groups, "env_steps", task)
+        for start, end in {stretch[:2] for group in groups for stretch in stretches(group.runs[0], task)}:
+            axes.axvspan(start, end, color="0.88", zorder=0)
         axes.set_title(shortened(readable(task), 36), size=8)
         axes.set_ylabel("Success (%)" if index % columns == 0 else "")
         axes.set_xlabel("Steps" if index + columns >= len(tasks) else "")
@@ -101,18 +113,14 @@ def per_task_figure(groups: list[Group]) -> Figure:
     return captioned(figure, groups)
 
 
-def draw_trials(axes: Axes, group: Group, index: int, label: str) -> None:
-    success = np.array([run.result.by_episode for run in group.runs])
-    draw_band(axes, np.arange(success.shape[1]) + 1, success, index, label, marked=slice(None))
-    axes.locator_params("x", integer=True, min_n_ticks=1)
-
-
 def per_episode_figure(parts: list[Group]) -> Figure:
     figure = Figure(figsize=(7, 3.2))
     panels = dict(zip(SPLITS, figure.subplots(1, 2, sharey=True), strict=True))
     for index, part in enumerate(parts):
         if part.split:
-            draw_trials(panels[part.split], part, index, with_seeds(part))
+            success = np.array([run.result.by_episode for run in part.runs])
+            draw_band(panels[part.split], np.arange(success.shape[1]) + 1, success, index, with_seeds(part), slice(None))
+            panels[part.split].locator_params("x", integer=True, min_n_ticks=1)
             panels[part.split].set(title=f"{part.split.title()} split", xlabel="Episode of the trial")
     panels["train"].set_ylabel("Success (%)")
     return captioned(figure, parts)

@@ -46,12 +46,16 @@ def interquartile_mean(scores: np.ndarray) -> Estimate:
     return rate_estimate(value, (len(scores) - 1) * np.array(without_each))
 
 
+def with_interval(value: float, *samples: np.ndarray, lowest: float = -1.0) -> Estimate:
+    """For a value that can be negative."""
+    if min(map(len, samples)) < FEWEST_SEEDS:
+        return Estimate(float(value))
+    width = half_width(*samples)
+    return Estimate(float(value), max(value - width, lowest), min(value + width, 1.0))
+
+
 def difference(ours: np.ndarray, theirs: np.ndarray) -> Estimate:
-    value = float(ours.mean() - theirs.mean())
-    if min(len(ours), len(theirs)) < FEWEST_SEEDS:
-        return Estimate(value)
-    width = half_width(ours.mean(1), theirs.mean(1))
-    return Estimate(value, max(value - width, -1.0), min(value + width, 1.0))
+    return with_interval(float(ours.mean() - theirs.mean()), ours.mean(1), theirs.mean(1))
 
 
 def probability_of_improvement(ours: np.ndarray, theirs: np.ndarray) -> Estimate:

@@ -10,12 +10,15 @@ from ..common.errors import UserError
 from ..common.tables import Cell, Table, readable
 from . import summaries
 from .comparison import choose_baseline, comparison_tables, paired_parts
+from .continual import continual_table
 from .groups import Group, by_split, choose_group, group_runs
 from .runs import LeftOut, Run, cut_at, find_runs
 
 SUFFIXES = {"csv": "csv", "terminal": "txt", "markdown": "md", "latex": "tex"}
-TABLE_NAME = re.compile(r"(summary|seeds|tasks|episodes|official|comparison|changes|notes|not-counted)\.(csv|txt|md|tex)")
-FIGURE_NAME = re.compile(r"m[tl](\d+|-custom)-(success|tasks|episodes|differences)\.(png|pdf)")
+TABLE_NAME = re.compile(
+    r"(summary|seeds|tasks|episodes|official|continual|comparison|changes|notes|not-counted)\.(csv|txt|md|tex)"
+)
+FIGURE_NAME = re.compile(r"(mt|ml|cw)(\d+|-custom)-(success|tasks|episodes|differences)\.(png|pdf)")
 
 
 def begins_like_our_table(path: Path) -> bool:
@@ -81,6 +84,8 @@ def report(
     if any(part.split for part in parts):
         tables["episodes"] = summaries.episode_table(parts)
         tables["official"] = summaries.official_table([] if at_steps else parts)
+    if any(group.runs[0].result.sequence for group in groups):
+        tables["continual"] = continual_table(groups)
     pairs = paired_parts(groups, choose_baseline(groups, baseline)) if baseline else []
     if baseline:
         tables |= comparison_tables(pairs, logged=bool(at_steps))

@@ -1,1 +1,0 @@
-"""Behind speed.py and gpu_check.py: timing simulation and training."""

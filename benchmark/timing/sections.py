@@ -20,6 +20,7 @@ TRAININGS = {  # the method, its script, the benchmark and the steps
     "mt-ppo": ("MT-PPO", "mtppo_mt", "mt10", 180_000),
     "te-ppo": ("TE-PPO", "te_ppo_mt50", "mt10", 180_000),
     "rl2": ("RL²", "rl2_transformer_ml", "ml10", 72_000),
+    "cw": ("ClonEx-SAC, one task after another", "sac_cw", "mt10", 240_000),
     "template": ("the template", "template", "mt10", 96_000),
 }
 TURNS = {"MT10": ["--total-timesteps", 25_000], "MT50": ["--benchmark", "mt50", "--total-timesteps", 45_000]}
@@ -36,7 +37,8 @@ def simulation() -> Rows:
 
 
 def training(method: str, script: str, benchmark: str, steps: int) -> Rows:
-    speed, memory = train([BUNDLED[script], "--benchmark", benchmark, "--total-timesteps", steps, "--device", "cpu"])
+    tasks = ["--tasks", *SUITES[benchmark]] if script == "sac_cw" else ["--benchmark", benchmark]
+    speed, memory = train([BUNDLED[script], *tasks, "--total-timesteps", steps, "--device", "cpu"])
     _, stock = simulate(list(ML10_V3["train"]) if benchmark == "ml10" else SUITES[benchmark], 500, experts=False)
     yield row(f"Training, {method}, {benchmark.upper()}", speed, stock, "steps/s", "stock with no learning")
     yield [f"Memory of all processes, {method}, {benchmark.upper()}", f"{memory:.2f} GB", "", ""]

@@ -9,7 +9,18 @@ import metaworld
 import numpy as np
 import pytest
 from gymnasium import wrappers
-from helpers import every_script, fixed_schedule, goals_of, learned, read_config, read_evals, train, train_with, wrap_envs
+from helpers import (
+    every_extendable_script,
+    every_script,
+    fixed_schedule,
+    goals_of,
+    learned,
+    read_config,
+    read_evals,
+    train,
+    train_with,
+    wrap_envs,
+)
 from metaworld.wrappers import AutoTerminateOnSuccessWrapper, RandomTaskSelectWrapper
 
 from cleanmeta import mtsac_mt as sac
@@ -239,7 +250,7 @@ def test_observations_of_any_size_train_load_and_act(script, tmp_path, monkeypat
     assert script is rl2 or not np.array_equal(*actions)  # the last number reaches the policy
 
 
-@every_script
+@every_extendable_script
 def test_the_protocol_names_the_horizon_that_applied_and_only_played_steps_count(script, tmp_path, monkeypatch):
     wrap_envs(monkeypatch, script, lambda env: wrappers.TimeLimit(wrappers.TransformReward(env, lambda _: 1.0), 5))
     result = train_with(script, tmp_path, "--total-timesteps", 50, "--eval-every", 0)
@@ -247,7 +258,7 @@ def test_the_protocol_names_the_horizon_that_applied_and_only_played_steps_count
     assert result["env_steps"] == (80 if script is rl2 else 60)
 
 
-@every_script
+@every_extendable_script
 def test_ending_at_success_trains_and_resumes_exactly(script, tmp_path, monkeypatch):
     class Lucky(gymnasium.Wrapper):
         def step(self, action):
@@ -282,7 +293,7 @@ def test_every_environment_is_closed(script, tmp_path, monkeypatch):
             self.mark.rename(tmp_path / self.mark.name.replace("open-", "closed-"))
 
     wrap_envs(monkeypatch, script, Tracked)
-    train_with(script, tmp_path / "run", "--total-timesteps", 1, "--num-workers", 1)
+    train_with(script, tmp_path / "run", *BRIEF, "--num-workers", 1)
     assert list(tmp_path.glob("closed-*")) and not list(tmp_path.glob("open-*"))
 
 
@@ -294,8 +305,8 @@ def test_a_task_of_any_name(script, tmp_path, monkeypatch):
             self._random_reset_space.low[4] = 0.88
 
     monkeypatch.setattr(script, "make_env", lambda task, args: script.lean_env(FarReach if task == "Far Reach" else task))
-    args = script.parse_args(["--benchmark", "Far Reach", "--run-dir", str(tmp_path), "--device", "cpu"])
-    args = args.model_copy(update=dict(total_timesteps=1, episode_length=24, final_eval_goals=1, eval_episode_length=2))
+    flags = "--total-timesteps 96 --envs-per-task 2 --episode-length 24 --final-eval-goals 1 --eval-episode-length 2"
+    args = script.parse_args(["--benchmark", "Far Reach", "--run-dir", str(tmp_path), "--device", "cpu", *flags.split()])
     assert list(script.train(args)["by_task"]) == ["Far Reach"] and script.load_agent(tmp_path)
     assert script.goals_by_split(args)["train"]["Far Reach"][:, 4].min() >= 0.88
 
@@ -316,7 +327,7 @@ def test_train_goals(tmp_path, monkeypatch, train_goals, distinct, known):
     assert (len(seen), sum(goal.tobytes() in seen for goal in goals_of("reach-v3")[:3])) == (distinct, known)
 
 
-@every_script
+@every_extendable_script
 def test_other_rewards_and_fresh_goals_train_and_resume_exactly(script, tmp_path):
     flags = "--reward-function-version", "v1", "--train-goals", "fresh", "--eval-every", 0, "--tasks", "reach-v3"
     flags += fixed_schedule(script)

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, TINY, every_script, learned, train_with
+from helpers import ROOT, TINY, every_extendable_script, learned, train_with
 from pretend_gpu import CUDA, PretendGpu, on_gpu, tensors
 
 
@@ -25,7 +25,7 @@ def test_the_pretend_gpu_catches_what_cuda_would():
                 mistake()
 
 
-@every_script
+@every_extendable_script
 @pytest.mark.parametrize("preset", [[], ["--preset", "reference"]], ids=["default", "reference"])
 def test_training_resuming_and_evaluating_mix_no_devices_and_save_for_the_cpu(script, preset, tmp_path, monkeypatch):
     saved, devices, save, keep = [], set(), script.save_tensors, script.Run.keep
@@ -58,7 +58,7 @@ import filelock, joblib, metaworld, psutil, torch  # these choose their ways by 
 sys.modules["fcntl"] = None
 del os.fork, os.sched_getaffinity, signal.SIGUSR2
 import gymnasium, multiprocessing
-from cleanmeta import mtppo_mt, mtsac_mt as sac, mtsac_variants_mt, rl2_transformer_ml, te_ppo_mt50, template
+from cleanmeta import mtppo_mt, mtsac_mt as sac, mtsac_variants_mt, rl2_transformer_ml, sac_cw, te_ppo_mt50, template
 def wrapped(task, args):
     return gymnasium.Wrapper(sac.lean_env(task))
 {"" if inside_the_guard else replacement}

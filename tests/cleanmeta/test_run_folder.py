@@ -21,7 +21,7 @@ from helpers import (
     SCRIPT,
     TINY,
     contents,
-    every_script,
+    every_extendable_script,
     fixed_schedule,
     learned,
     read_config,
@@ -180,7 +180,7 @@ def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
     assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
 
 
-@every_script
+@every_extendable_script
 def test_settings_that_a_command_leaves_out_are_the_folders_own(script, tmp_path):
     steps = train_with(script, tmp_path / "a", "--seed", 5, "--total-timesteps", 160, *fixed_schedule(script))["env_steps"]
     script.train(script.parse_args(["--run-dir", str(tmp_path / "a"), "--total-timesteps", str(steps + 1)]))

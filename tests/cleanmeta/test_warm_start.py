@@ -9,7 +9,7 @@ from helpers import (
     ROOT,
     TINY,
     edited_copy,
-    every_script,
+    every_extendable_script,
     fixed_schedule,
     goals_of,
     learned,
@@ -34,7 +34,7 @@ def actions(script, folder, task):
     return agent.eval_action(OBS) if script is rl2 else agent.eval_action(OBS, task)
 
 
-@every_script
+@every_extendable_script
 def test_a_warm_start_keeps_its_old_tasks_in_any_order_then_learns_and_resumes_exactly(script, tmp_path):
     parent, whole = tmp_path / "parent", tmp_path / "whole"
     train_with(script, parent, "--total-timesteps", 240)

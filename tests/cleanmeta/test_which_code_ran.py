@@ -31,7 +31,7 @@ def test_weights_that_other_code_trained_are_refused(script, tmp_path):
         "\nnn = SimpleNamespace(**vars(nn) | {'ReLU': lambda *_, **__: torch.nn.Tanh()})\n__all__ =",
     )
     copy = edited_copy(script, tmp_path / "tanh.py", other_activation)
-    run_copy(copy, TINY_RUNS[script], tmp_path / "run", "--total-timesteps", 1)
+    run_copy(copy, TINY_RUNS[script], tmp_path / "run", "--total-timesteps", 80)
     with pytest.raises(script.Refusal, match=f"actions differ.*--script {tmp_path / 'run/script.py'}"):
         script.load_agent(tmp_path / "run")
     assert copy.load_agent(tmp_path / "run")
