@@ -447,7 +447,7 @@ class L2(Method, name="l2"):
 class EWC(L2, name="ewc"):
     """Elastic weight consolidation: L2, with the diagonal of the policy's Fisher information as the importance."""
 
-    fast, reference = dict(penalty=1.0, memory_size=512), dict(penalty=1e4, memory_size=2_560)
+    fast, reference = dict(penalty=0.3, memory_size=512), dict(penalty=1e4, memory_size=2_560)
 
     def task_importance(self, learner: "Learner", stage: int) -> Tensor:
         total, weights = torch.zeros_like(self.importance), [*learner.actor.net.trunk.parameters()]
@@ -462,7 +462,7 @@ class EWC(L2, name="ewc"):
 class PackNet(Method, name="packnet"):
     """Each stage owns an equal share of the trunk's weights. Later stages leave them alone, and earlier ones act without."""
 
-    fast, reference = dict(retrain_updates=300), dict(retrain_updates=100_000, max_grad_norm=2e-5)
+    fast, reference = dict(retrain_updates=1_600), dict(retrain_updates=100_000, max_grad_norm=2e-5)
 
     def __init__(self, actor: Actor, args: Args) -> None:
         super().__init__(actor, args)
@@ -527,7 +527,7 @@ class ClonEx(Method, name="clonex"):
 class PerfectMemory(Method, name="replay"):
     """Keeps every transition, so that the actor and the critics train on all tasks so far."""
 
-    fast, reference = dict(buffer_size=4_000_000, batch_size=320), dict(buffer_size=20_000_000, batch_size=512)
+    fast, reference = dict(buffer_size=4_000_000), dict(buffer_size=20_000_000, batch_size=512)
     keeps_transitions = True
 
 
