@@ -13,6 +13,7 @@ All that shapes learning comes first, and ends with `train`.
 import copy
 import difflib
 import functools
+import gc
 import io
 import json
 import math
@@ -828,7 +829,6 @@ def choose_device(name: str) -> torch.device:
 
 
 def accelerated(loss: Callable, args: Args, device: torch.device) -> Callable:
-    """`loss` under --amp and --compile."""
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
     return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
@@ -1086,7 +1086,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 30  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
@@ -1180,7 +1180,7 @@ class VectorEnv:
         theirs = np.linspace(0, rows, rows - own_rows, endpoint=False).astype(int).tolist()
         shares = [theirs[worker::workers] for worker in range(workers)] + [sorted(set(range(rows)) - set(theirs))]
         self.send([("start", {row: starts[row] for row in share}, training) for share in shares])
-        self.obs = np.array([obs for _, obs in sorted(self.receive().items())], np.float64)
+        self.obs = np.array([obs for _, obs in sorted(self.receive().items())], float)
         self.repeat, self.steps_left = repeat, np.full(rows, horizon)
         self.steps, self.returns = np.zeros(rows, int), np.zeros(rows)
         self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, rows), bool)
@@ -1288,7 +1288,7 @@ class Agent:
 
     def eval_action(self, observations: ndarray, task: str | Sequence[str] | None = None) -> ndarray:
         """Actions (batch, 4). Each row ends in its task's one-hot, unless `task` gives a name, or one for each row."""
-        obs = np.asarray(observations, np.float64).reshape(len(observations), -1)
+        obs = np.asarray(observations, float).reshape(len(observations), -1)
         if task is not None:
             obs = np.hstack([obs, np.broadcast_to(task, len(obs))[:, None] == np.array(self.task_names)])
         obs, one_hots = np.hsplit(obs, [self.observation_size])
@@ -1479,7 +1479,6 @@ def inherit(networks: Record, args: Args) -> Record:
 
 # --- shared: run ---
 def describe_run(run: "Run") -> Record:
-    """What config.json says about a new run, beside its settings."""
     args, problem = run.args, check_problem(run.args, run.goals["test"] | run.goals["train"])
     named_apart = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
     usual = dict(with_preset(args.model_dump(include=named_apart)))
@@ -1556,7 +1555,6 @@ class Run(ExitStack):
         print(f"{self.folder} is finished after {self.result['env_steps']:,} steps. Protocol: {self.result['protocol']}")
 
     def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
-        """Starts a training episode of each of these tasks, and returns the observations."""
         args, self.tasks = self.args, [self.task_names[task] for task in task_ids]
         if not same_goals and args.train_goals == "fresh":
             stream = np.random.RandomState(self.rng.integers(2**32))
@@ -1676,7 +1674,8 @@ class Run(ExitStack):
 
     def _end_round(self, seconds: float) -> None:
         envs, tasks = self.envs, np.array(self.tasks)
-        self.env_steps, self.busy = envs.env_steps, (self.busy + envs.busy_seconds / envs.simulated_seconds) / 2
+        self.busy = envs.busy_seconds / envs.simulated_seconds if self.env_steps else self.busy  # round 1 does not learn
+        self.env_steps = envs.env_steps
         self.seconds["simulation"] += envs.waited_seconds
         self.seconds["learning"] += seconds - envs.waited_seconds
         row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
@@ -1727,6 +1726,7 @@ class Run(ExitStack):
 def main() -> None:
     # TensorBoard's thread hands its write errors to ours, so one report is enough.
     threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
+    gc.freeze()  # or each collection would copy the memory that forked workers share
     try:
         train(parse_args())
     except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:

@@ -159,7 +159,7 @@ class Evaluation(Scores):
     @model_validator(mode="after")
     def check_stages(self) -> Self:
         shapes = {tuple(map(len, curves)) for curves in (self.learning_curves, self.curves_alone or self.learning_curves)}
-        expected = (max(map(len, [[0], *self.learning_curves])),) * len(self.sequence)
+        expected = (max([1, *map(len, self.learning_curves)]),) * len(self.sequence)
         if self.sequence and (shapes != {expected} or not len(self.by_stage) == len(self.when_learned) == len(expected)):
             raise ValueError("every stage of the sequence needs its scores and its curve")
         return self

@@ -10,6 +10,7 @@ from helpers import ROOT, TINY_RUNS, call, edited_copy, goals_of, learned, read_
 
 from benchmark import evaluate, report
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import sac_cw as cw
 from cleanmeta import template
 
 SECTIONS = re.findall(r"## (.*?)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/recipes.md").read_text(encoding="utf-8"), re.DOTALL)
@@ -32,7 +33,7 @@ def replay_of(folder):
 @pytest.mark.parametrize("title", DIFFS)
 def test_a_recipe_is_short_and_stays_above_the_marked_line(title):
     assert len(re.findall(r"^[+-]", DIFFS[title], re.MULTILINE)) <= (80 if "TD3" in title else 25)
-    methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in (sac, template)]
+    methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in (sac, template, cw)]
     assert any(all(old in method for old, _ in recipe(title)) for method in methods)
 
 
@@ -133,6 +134,16 @@ def test_td3_improves_on_reach_and_resumes_exactly(cook, tmp_path):
         "--final-eval-goals 10 --eval-episode-length 100 --eval-every 0 --device cpu --total-timesteps 1e4 --run-dir".split()
     )
     assert copy.train(copy.parse_args([*flags, str(tmp_path / "long")]))["success"] >= 0.5
+
+
+def test_a_continual_learning_method(cook, tmp_path):
+    copy, _ = cook(cw, "A continual learning method", "--method", "mas")
+    train_with(cw, tmp_path / "control", "--method", "finetune")
+    ours, control = (learned(tmp_path / name)["learner"] for name in ("run", "control"))
+    assert (
+        len(set(ours["method.importance"])) > 100 and ours["actor.net.trunk.0.weight"] != control["actor.net.trunk.0.weight"]
+    )
+    assert read_config(tmp_path / "run")["run"]["method"] == {"method": "mas"} and copy.load_agent(tmp_path / "run")
 
 
 def test_comparing_with_a_published_run(capsys):
