@@ -1267,7 +1267,7 @@ def check_budgets(args: Args, round_steps: int) -> None:
     if args.steps_per_task < 2 * round_steps:
         raise Refusal(f"--steps-per-task must hold two rounds of episodes: raise it to {2 * round_steps} or more")
     if args.total_timesteps // stages != args.steps_per_task:
-        raise Refusal(f"--total-timesteps is not {stages} times --steps-per-task; give only one of them, and for a new run")
+        raise Refusal(f"--total-timesteps is not {stages} times --steps-per-task; make them agree, and only for a new run")
     if args.buffer_size < needed:
         raise Refusal(f"--buffer-size is too small for --method {args.method}: raise it to {needed} or more")
 

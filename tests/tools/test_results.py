@@ -87,6 +87,16 @@ def test_published_runs_have_todays_defaults(run):
     assert {name for name in default if default[name] != published[name]} <= FREE_SETTINGS - RESULT_SETTINGS
 
 
+@pytest.mark.parametrize("run", sorted(RESULTS.glob("sac_cw/cw*/*/seed*")), ids=lambda run: "-".join(run.parts[-3:]))
+def test_published_continual_runs_have_todays_defaults(run):
+    script = importlib.import_module("cleanmeta.sac_cw")
+    default = script.parse_args(
+        ["--benchmark", run.parts[-3], "--method", run.parts[-2], "--seed", run.name.removeprefix("seed")]
+    )
+    published = script.parse_args(["--config", str(run / "config.json")])
+    assert {name for name, value in default if value != dict(published)[name]} <= {"config", "num_workers"}
+
+
 @pytest.mark.parametrize(("script", "folder"), MULTI_TASK)
 def test_a_published_policy_still_opens_the_window_in_stock_metaworld(script, folder):
     """A random policy never does."""
@@ -105,6 +115,7 @@ def test_a_published_policy_still_opens_the_window_in_stock_metaworld(script, fo
     [
         ("mtsac_mt/mt10", ["--goals", 2], 0.85),
         ("te_ppo_mt50/mt10", ["--goals", 2], 0.83),
+        ("sac_cw/cw10/clonex", ["--goals", 2], 0.85),
         ("rl2_transformer_ml/ml1-reach-v3", ["--goals", 10, "--split", "test"], 0.7),
     ],
 )
