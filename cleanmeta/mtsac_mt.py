@@ -264,7 +264,7 @@ class Whitening(nn.Module):
 
 
 def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
+    layers: list = []
     for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
         norm = nn.LayerNorm(width) if args.network == "layernorm" else nn.Identity()
         layers += [nn.Linear(fan_in, width), norm, nn.ReLU(inplace=True)]
@@ -493,14 +493,14 @@ class Learner(nn.Module):
         super().__init__()
         self.args, self.replay, self.updates = args, replay, 0
         self.actor, self.critics = Actor(num_tasks, args), Critics(num_tasks, args)
-        self.targets = copy.deepcopy(self.critics).requires_grad_(False)
+        self.targets = copy.deepcopy(self.critics)
         self.critics.whitening = self.targets.whitening = self.actor.whitening
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.parent = copy.deepcopy(self.actor).requires_grad_(False) if args.init_from else None
         self.to(device)
         if args.average_over > 1:  # each update shakes the actor a little, and an average cancels that
             shared_buffers = {id(buffer): buffer for buffer in self.actor.buffers()}
-            self.average = copy.deepcopy(self.actor, shared_buffers).requires_grad_(False)
+            self.average = copy.deepcopy(self.actor, shared_buffers)
         self.actor_weights = [*self.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
         graphed = args.compile and device.type == "cuda"
         adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=graphed)
@@ -940,7 +940,7 @@ class LeanEnv(SawyerXYZEnv):
         positions, quats = self._get_pos_objects(), self._get_quat_objects()
         gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
         second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
-        return np.concatenate((self.get_endeff_pos(), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
+        return np.concatenate((self.get_body_com("hand"), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
 
     def set_xyz_action(self, action: ndarray) -> None:
         movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
@@ -948,7 +948,7 @@ class LeanEnv(SawyerXYZEnv):
 
     def step(self, action: ndarray) -> tuple:
         self.set_xyz_action(np.asarray(action[:3]))
-        self.do_simulation([action[3], -action[3]], self.frame_skip)
+        self._step_mujoco_simulation([action[3], -action[3]], self.frame_skip)
         mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
         obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
@@ -1683,8 +1683,8 @@ class Run(ExitStack):
 
     def _end_round(self, seconds: float) -> None:
         envs, tasks = self.envs, np.array(self.tasks)
-        self.busy = envs.busy_seconds / envs.simulated_seconds if self.env_steps else self.busy  # round 1 does not learn
-        self.env_steps = envs.env_steps
+        busy = 1.1 * envs.busy_seconds / envs.simulated_seconds  # after an update, caches are cold and our own rows slower
+        self.env_steps, self.busy = envs.env_steps, (self.busy + busy) / 2 if self.env_steps else self.busy
         self.seconds["simulation"] += envs.waited_seconds
         self.seconds["learning"] += seconds - envs.waited_seconds
         row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}

@@ -1468,7 +1468,7 @@ class LeanEnv(SawyerXYZEnv):
         positions, quats = self._get_pos_objects(), self._get_quat_objects()
         gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
         second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
-        return np.concatenate((self.get_endeff_pos(), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
+        return np.concatenate((self.get_body_com("hand"), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
 
     def set_xyz_action(self, action: ndarray) -> None:
         movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
@@ -1476,7 +1476,7 @@ class LeanEnv(SawyerXYZEnv):
 
     def step(self, action: ndarray) -> tuple:
         self.set_xyz_action(np.asarray(action[:3]))
-        self.do_simulation([action[3], -action[3]], self.frame_skip)
+        self._step_mujoco_simulation([action[3], -action[3]], self.frame_skip)
         mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
         obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
@@ -2274,8 +2274,8 @@ class Run(ExitStack):
 
     def _end_round(self, seconds: float) -> None:
         envs, tasks = self.envs, np.array(self.tasks)
-        self.busy = envs.busy_seconds / envs.simulated_seconds if self.env_steps else self.busy  # round 1 does not learn
-        self.env_steps = envs.env_steps
+        busy = 1.1 * envs.busy_seconds / envs.simulated_seconds  # after an update, caches are cold and our own rows slower
+        self.env_steps, self.busy = envs.env_steps, (self.busy + busy) / 2 if self.env_steps else self.busy
         self.seconds["simulation"] += envs.waited_seconds
         self.seconds["learning"] += seconds - envs.waited_seconds
         row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
