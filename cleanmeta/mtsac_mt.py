@@ -1057,7 +1057,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 30  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
