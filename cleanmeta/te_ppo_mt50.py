@@ -1086,7 +1086,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 30  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 25  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
@@ -1170,6 +1170,7 @@ class VectorEnv:
             ours, theirs = context.Pipe()
             worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
             self.workers[ours] = worker
+            gc.freeze()  # or each collection would copy the memory that forked workers share
             worker.start()
             theirs.close()
 
@@ -1239,6 +1240,7 @@ class VectorEnv:
             worker.join(10)  # while it closes its environments
             worker.kill()
         self.simulator.close()
+        gc.unfreeze()
 
 
 # --- shared: multi-task benchmarks ---
@@ -1277,7 +1279,7 @@ class Agent:
 
     def __init__(self, policy: nn.Module, args: Args) -> None:
         # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
-        self.policy = policy.to(torch.float64).requires_grad_(False)
+        self.policy = policy.double().requires_grad_(False)
         self.args, self.task_names, self.observation_size = args, task_names(args), observation_size(args)
         self.steps = np.zeros(0, int)
 
@@ -1403,7 +1405,6 @@ def has_trained(folder: Path) -> bool:
 
 
 def states_of(parts: Record) -> Record:
-    """Copies, on the CPU, of the state of modules, optimisers and dicts of tensors."""
     states = {name: part if isinstance(part, dict) else part.state_dict() for name, part in parts.items()}
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), states)
 
@@ -1726,7 +1727,6 @@ class Run(ExitStack):
 def main() -> None:
     # TensorBoard's thread hands its write errors to ours, so one report is enough.
     threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
-    gc.freeze()  # or each collection would copy the memory that forked workers share
     try:
         train(parse_args())
     except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:
