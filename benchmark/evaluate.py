@@ -37,7 +37,8 @@ class Options(ScoreOptions):
     split: Literal["train", "test"] | None = None  # meta-RL: the split to score; by default both
     protocol: Literal["trial", "official"] | None = None  # meta-RL: which episodes count; by default the run's protocol
     finetune: bool = False  # meta-RL, official protocol: also score the agent that takes gradient steps while it adapts
-    wipe_memory: bool = False  # meta-RL: as a control, clear the agent's memory before the scored episodes
+    rehearse: bool = False  # meta-RL, official protocol: as a control, also score that agent with no gradient steps
+    wipe_memory: bool = False  # meta-RL: as a control, score the agent with no episodes to adapt on
 
 
 def are_scores(content: dict) -> bool:
@@ -67,8 +68,8 @@ def main() -> None:
     policies = {}
     if options.run:
         problem, policies["policy"] = open_run(options.run, options.script)
-    elif options.script or options.finetune or options.wipe_memory or settings:
-        raise UserError("--script, --finetune, --wipe-memory and settings need a run folder; give one in place of --benchmark")
+    elif options.script or options.finetune or options.rehearse or options.wipe_memory or settings:
+        raise UserError("--script, settings and the flags that change the agent need a run folder in place of --benchmark")
     else:
         name = str(options.benchmark).lower()
         tasks = Record(train_tasks=SUITES.get(name, [name]), test_tasks=meta_rl.TEST_SUITES.get(name, []))
@@ -78,10 +79,14 @@ def main() -> None:
         problem.overrides |= read_overrides(problem, settings, options.tasks)
     options.goal_seed = problem.config.goal_seed if options.goal_seed is None else options.goal_seed
     options.protocol = options.protocol or problem.config.settings.get("protocol")
+    if options.run and options.protocol == "trial" and problem.adapts_once:
+        raise UserError("this agent learns only in adapt(), which a trial never calls; use --protocol official")
+    if (options.finetune or options.rehearse) and options.protocol != "official":
+        raise UserError("--finetune and --rehearse prepare for scored episodes without rewards; add --protocol official")
     if options.run and options.finetune:
-        if options.protocol != "official":
-            raise UserError("--finetune takes its gradient steps between adapting and scoring; add --protocol official")
         _, policies["finetuned"] = open_run(options.run, options.script, finetune=True)
+    if options.run and options.rehearse:
+        _, policies["rehearsed"] = open_run(options.run, options.script, finetune=True, finetune_updates=0)
     scores: dict[str, dict] = {}
     for split in choose_splits(options, problem):
         scores = score_split(split, policies, problem, options) | scores

@@ -28,8 +28,7 @@ from .evaluating.rendering import choose_backend
 from .launching.jobs import Job
 from .launching.local import run_locally
 from .launching.plan import MOST_RUNS, OUTER_COMMA, folder_part, minutes, parse_seeds, parse_sweeps, plan_jobs
-from .reporting.comparison import choose_baseline
-from .reporting.groups import group_runs
+from .reporting.groups import choose_group, group_runs
 from .reporting.output import check_report_folder, report
 from .reporting.runs import find_runs
 
@@ -65,7 +64,7 @@ def baseline_folder(name: str, jobs: list[Job]) -> Path:
     if folder not in points:
         if not folder.is_dir():
             raise UserError(f"--baseline {shortened(name)} is neither a folder nor a point of the sweep, such as FLAG=A")
-        choose_baseline(group_runs(find_runs([folder])), str(folder))
+        choose_group(group_runs(find_runs([folder])), str(folder), "--baseline")
     return folder
 
 

@@ -57,7 +57,7 @@ from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
 __all__ = ["Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args", "train", "training_env"]
-__all__ += ["NETWORK_SETTINGS", "SUITES", "TEST_SUITES", "evaluate", "hindsight_loss", "td_targets"]
+__all__ += ["NETWORK_SETTINGS", "OFFICIAL", "SUITES", "TEST_SUITES", "evaluate", "hindsight_loss", "td_targets"]
 
 # --- shared: flag types ---
 AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
@@ -96,7 +96,7 @@ class Args(Settings):
 
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
-    preset: Literal["fast", "reference"] = "fast"  # tuned for a CPU, or AMAGO-2 as published
+    preset: Literal["fast", "plain", "reference"] = "fast"  # tuned for a CPU; with no hand-made aids; or AMAGO-2
     total_timesteps: Count = 4_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
     envs_per_task: Many = 2  # a round has this many trials for each task, on average
@@ -141,7 +141,7 @@ class Args(Settings):
     buffer_size: Count = 4_000_000  # steps that the replay buffer holds
 
     # Networks
-    traj_encoder: Literal["transformer", "rnn", "ff"] = "transformer"  # a causal transformer, a GRU, or no memory
+    traj_encoder: Literal["transformer", "rnn", "mamba", "ff"] = "transformer"  # a transformer, a GRU, Mamba, or no memory
     context: Literal["trial", "window"] = "trial"  # the transformer attends to the whole trial, or to --max-seq-len tokens
     max_seq_len: Annotated[Count, Field(le=32_000)] = 4  # actions in a window, which is one sequence of a batch
     memory_size: Width = 64  # the sequence model's width
@@ -190,16 +190,20 @@ NETWORK_SETTINGS += ["critic_width", "context", "num_critics", "num_bins", "bins
 
 def preset_settings(args: Args, num_tasks: int) -> Record:
     """What a preset changes from the defaults above."""
+    no_aids: Record = dict(episode_length=500, features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0)
+    no_aids |= dict(log_rewards=0.0, hindsight_weight=0.0, retry_noise=0.0)
     if args.preset == "reference":  # AMAGO-2
         budget = 100_000_000 if num_tasks > 10 else 12_000_000
-        settings: Record = dict(total_timesteps=budget, exploration_steps=budget, eval_every=24_000 * max(num_tasks, 10))
-        settings |= dict(episode_length=500, envs_per_task=math.ceil(12 / num_tasks), buffer_size=15_000_000, focus=0.0)
-        settings |= dict(features="raw", action_repeat=1, noise_correlation=0.0, blind_trials=0.0, retry_noise=0.0)
+        settings = no_aids | dict(total_timesteps=budget, exploration_steps=budget, eval_every=24_000 * max(num_tasks, 10))
+        settings |= dict(envs_per_task=math.ceil(12 / num_tasks), buffer_size=15_000_000, blind_trials=0.0, n_step=1)
         settings |= dict(context="window", max_seq_len=256, memory_size=256, memory_layers=3, token_layers=(512, 512))
-        settings |= dict(actor_width=256, num_critics=4, num_bins=96, bins="log", targets="two-hot", log_rewards=0.0)
-        settings |= dict(agent_type="multitask", gammas=(0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999), value_span="trial")
-        settings |= dict(n_step=1, hindsight_weight=0.0, batch_size=24, steps_per_update=12, policy_frequency=1, tau=0.003)
+        settings |= dict(actor_width=256, num_critics=4, num_bins=96, bins="log", targets="two-hot", value_span="trial")
+        settings |= dict(agent_type="multitask", gammas=(0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999))
+        settings |= dict(batch_size=24, steps_per_update=12, policy_frequency=1, tau=0.003)
         return settings | dict(learning_rate=5e-4, warmup_updates=500, weight_decay=1e-3, max_grad_norm=2.0, alpha=0.0)
+    if args.preset == "plain":  # the published environment and evaluation, with a learner sized for a CPU
+        settings = no_aids | dict(protocol="official", final_eval_goals=10, eval_every=1_000_000, eval_goals=1, k=2)
+        return settings | dict(envs_per_task=math.ceil(10 / num_tasks), max_seq_len=16, n_step=5, batch_size=20)
     if num_tasks > 10:
         sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
         return dict(total_timesteps=7_000_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
@@ -344,28 +348,55 @@ class FeedForwardLayer(nn.Module):
 
 
 class RecurrentLayer(nn.Module):
+    """A GRU. `scan` takes a window and the memory before it, and gives the outputs and the memory after it."""
+
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.cell = nn.GRUCell(args.memory_size, args.memory_size)
-        self.memory_shape = (args.memory_size,)
+        self.memory_shape: tuple = (args.memory_size,)
 
-    def advance(self, x: Tensor, hidden: Tensor) -> Tensor:
-        """The GRU cell, spelled out for a GPU, whose fused cell does not compile."""
-        if x.device.type == "cpu":
-            return self.cell(x, hidden)
-        x_reset, x_keep, x_new = F.linear(x, self.cell.weight_ih, self.cell.bias_ih).chunk(3, 1)
-        h_reset, h_keep, h_new = F.linear(hidden, self.cell.weight_hh, self.cell.bias_hh).chunk(3, 1)
-        new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-        return new + (x_keep + h_keep).sigmoid() * (hidden - new)
+    def scan(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        hidden = [memory]
+        for token in x.unbind(1):  # the cell is spelled out, because a GPU's fused one does not compile
+            x_reset, x_keep, x_new = F.linear(token, self.cell.weight_ih, self.cell.bias_ih).chunk(3, 1)
+            h_reset, h_keep, h_new = F.linear(hidden[-1], self.cell.weight_hh, self.cell.bias_hh).chunk(3, 1)
+            new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
+            hidden.append(new + (x_keep + h_keep).sigmoid() * (hidden[-1] - new))
+        return x + torch.stack(hidden[1:], 1), hidden[-1]
 
     def forward(self, x: Tensor) -> Tensor:
-        hidden = [torch.zeros_like(x[:, 0])]
-        for token in x.unbind(1):
-            hidden.append(self.advance(token, hidden[-1]))
-        return x + torch.stack(hidden[1:], 1)
+        return self.scan(x, x.new_zeros(len(x), *self.memory_shape))[0]
 
     def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        return x + memory.copy_(self.advance(x, memory))
+        outputs, memory[:] = self.scan(x[:, None], memory)
+        return outputs[:, 0]
+
+
+class MambaLayer(RecurrentLayer):
+    """A selective state space model (Gu and Dao, 2023). Each channel remembers its last 3 inputs, and has 16 states."""
+
+    def __init__(self, args: Args) -> None:
+        nn.Module.__init__(self)
+        width, channels, rank = args.memory_size, 2 * args.memory_size, math.ceil(args.memory_size / 16)
+        self.widen = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * channels, bias=False))
+        self.convolve = nn.Conv1d(channels, channels, kernel_size=4, groups=channels)
+        self.select, self.to_delta = nn.Linear(channels, rank + 2 * 16, bias=False), nn.Linear(rank, channels)
+        self.to_delta.bias.data = (10 ** torch.empty(channels).uniform_(-3, -1)).expm1().log()  # Δ starts in (0.001, 0.1)
+        self.log_rate = nn.Parameter(torch.arange(1, 17).log().repeat(channels, 1))  # A is -exp of this
+        self.skip, self.output = nn.Parameter(torch.ones(channels)), nn.Linear(channels, width, bias=False)
+        self.memory_shape = channels, 3 + 16
+
+    def scan(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        inputs, gate = self.widen(x).chunk(2, 2)  # (batch, steps, channels)
+        inputs = torch.cat([memory[..., :3], inputs.mT], 2)
+        signal = F.silu(self.convolve(inputs)).mT
+        low_rank, write, read = self.select(signal).tensor_split([-32, -16], 2)  # the last two are B and C
+        delta = F.softplus(self.to_delta(low_rank))
+        states = [memory[..., 3:]]  # each (batch, channels, 16)
+        for size, added, where in zip(delta.unbind(1), (delta * signal).unbind(1), write.unbind(1), strict=True):
+            states.append((-size[..., None] * self.log_rate.exp()).exp() * states[-1] + added[..., None] * where[:, None])
+        outputs = torch.einsum("btcn,btn->btc", torch.stack(states[1:], 1), read) + self.skip * signal
+        return x + self.output(outputs * F.silu(gate)), torch.cat([inputs[..., -3:], states[-1]], 2)
 
 
 class AttentionLayer(nn.Module):
@@ -412,13 +443,13 @@ class SequenceModel(nn.Module):
         self.state_size = args.memory_size + self.token_size
         self.standardise = args.features == "raw"
         self.embed, self.norm = mlp(self.token_size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
-        layers: list[Any] = [self.make_layer(args) for _ in range(args.memory_layers)]
-        self.layers: Any = nn.ModuleList(layers)
-        self.memory_shape = (args.memory_layers, *layers[0].memory_shape)
+        self.layers: Any = nn.ModuleList(self.make_layer(args) for _ in range(args.memory_layers))
+        self.memory_shape = (args.memory_layers, *self.layers[0].memory_shape)  # type: ignore[misc]
         self.moments = nn.Buffer(torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, self.token_size))  # mean, mean square, count
 
     def make_layer(self, args: Args) -> nn.Module:
-        return {"transformer": AttentionLayer, "rnn": RecurrentLayer, "ff": FeedForwardLayer}[args.traj_encoder](args)
+        layers = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "mamba": MambaLayer, "ff": FeedForwardLayer}
+        return TrialAttentionLayer(args) if attends_to_trial(args) else layers[args.traj_encoder](args)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         """`memory`, or a larger copy of it, fit for trials of `length` tokens."""
@@ -508,9 +539,6 @@ class TrialTransformer(SequenceModel):
         super().__init__(args)
         self.memory_shape = 0, self.token_size
         self.first_column, self.has_blind_column = count_features(args), args.blind_trials > 0
-
-    def make_layer(self, args: Args) -> nn.Module:
-        return TrialAttentionLayer(args)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
@@ -876,9 +904,6 @@ class Learner(nn.Module):
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
 
 
-# Acting
-
-
 def correlated(previous: Tensor, fresh: Tensor, args: Args) -> Tensor:
     return args.noise_correlation * previous + math.sqrt(1 - args.noise_correlation**2) * fresh
 
@@ -1168,13 +1193,10 @@ class FinetuningAgent(Agent):
         self.rewards[list(self.after_first)] = self.held[list(self.after_first)] = 0  # only updates see a rehearsal's rewards
 
 
-# Training
-
-
-def make_agent(weights: Record, args: Args, finetune: bool = False) -> Agent:
+def make_agent(weights: Record, args: Args, finetune: bool = False, **settings: Any) -> Agent:
     if finetune and "critics" not in weights:
         raise Refusal("fine-tuning needs the critics, which this policy.pt lacks; use a run that has them, or train one")
-    return FinetuningAgent(weights, args) if finetune else Agent(weights, args)
+    return FinetuningAgent(weights, args.model_copy(update=settings)) if finetune else Agent(weights, args)
 
 
 # --- shared: warm start schedule ---
@@ -1746,6 +1768,7 @@ class VectorEnv:
 SPLITS = {name.lower(): getattr(metaworld.env_dict, f"{name}_V3") for name in ("ML10", "ML25", "ML45")}
 SUITES = {name: list(splits["train"]) for name, splits in SPLITS.items()}
 TEST_SUITES = {name: list(splits["test"]) for name, splits in SPLITS.items()}
+OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the last 3 give no rewards
 
 
 def task_names(args: Args) -> list[str]:
@@ -1785,9 +1808,7 @@ def goals_by_split(args: Args) -> Record:
     return goals
 
 
-def play_trials(
-    agent: Any, envs: VectorEnv, trials: list[Start], horizon: int, episodes: int, scored: int, blind: bool, wipe_memory: bool
-) -> ndarray:
+def play_trials(agent: Any, envs: VectorEnv, trials: list, horizon: int, episodes: int, scored: int, blind: bool) -> ndarray:
     """Successes, returns and time limits (3, episodes, rows). A row whose episode ends begins its next one at once."""
     outcomes, episode = np.zeros((3, episodes, len(trials))), np.zeros(len(trials), int)
     needs_return = np.array([goal_id < GOALS_FOR_RETURNS for _, _, goal_id in trials])
@@ -1796,12 +1817,9 @@ def play_trials(
     envs.start(trials, horizon)
     while envs.steps_left.any():
         adapted = ended & (episode == episodes - scored)
-        if (blind or wipe_memory) and adapted.any() and not adapted.all():  # a row cannot wait, so each plays alone
-            alone = [play_trials(agent, envs, [trial], horizon, episodes, scored, blind, wipe_memory) for trial in trials]
-            return np.dstack(alone)
-        if wipe_memory and adapted.all():
-            agent.init()
-        if blind and adapted.all():
+        if blind and adapted.any():
+            if not adapted.all():  # a row cannot wait for the others, so each plays alone
+                return np.dstack([play_trials(agent, envs, [trial], horizon, episodes, scored, blind) for trial in trials])
             agent.adapt()
             rewarded = False
         if not rewarded and ended.any():
@@ -1832,29 +1850,20 @@ def play_trials(
 
 
 def evaluate(
-    agent: Any,
-    envs: VectorEnv,
-    goals: dict[str, ndarray],
-    num_goals: int,
-    horizon: int,
-    episodes: int = 3,
-    scored: int = 1,
-    blind: bool = False,  # the scored episodes give no rewards
-    wipe_memory: bool = False,  # a control: the agent forgets the other episodes
+    agent: Any, envs: VectorEnv, goals: dict, count: int, horizon: int, episodes: int = 3, scored: int = 1, blind: bool = False
 ) -> Record:
-    """A trial on each of the first `num_goals` goals of every task, of which the last `scored` episodes count."""
-    names, pairs = list(goals), len(goals) * num_goals
-    outcomes = np.zeros((3, episodes, len(names), num_goals))
+    """A trial on each task's first `count` goals. Its last `scored` episodes count, and if `blind` give no rewards."""
+    names, pairs = list(goals), len(goals) * count
+    outcomes = np.zeros((3, episodes, len(names), count))
     for batch in np.array_split(np.arange(pairs), math.ceil(pairs / EVAL_ROWS)):
         goal_ids, task_ids = np.divmod(batch[np.argsort(batch % len(names), stable=True)], len(names))
         trials = [(names[task], goals[names[task]][goal], int(goal)) for task, goal in zip(task_ids, goal_ids, strict=True)]
-        outcomes[:, :, task_ids, goal_ids] = play_trials(agent, envs, trials, horizon, episodes, scored, blind, wipe_memory)
+        outcomes[:, :, task_ids, goal_ids] = play_trials(agent, envs, trials, horizon, episodes, scored, blind)
     solved, returns, time_limits = outcomes
     success, task_returns = solved[-scored:].mean(0), returns[-scored:].mean(0)[:, :GOALS_FOR_RETURNS].mean(1)
-    protocol = f"meta-rl/{num_goals}-goals/{time_limits.min():.0f}-steps/last-{scored}-of-{episodes}-episodes"
+    protocol = f"meta-rl/{count}-goals/{time_limits.min():.0f}-steps/last-{scored}-of-{episodes}-episodes"
     protocol += "/scored-without-rewards" if blind else ""
     protocol += "/goal-shown" if getattr(envs.simulator.args, "show_goal", True) else ""
-    protocol += "/memory-wiped" if wipe_memory else ""
     scores: Record = {"success": float(success.mean()), "return": round(float(task_returns.mean()), 2)}
     scores["by_task"] = dict(zip(names, success.mean(1).tolist(), strict=True))
     scores["return_by_task"] = dict(zip(names, task_returns.round(2).tolist(), strict=True))
@@ -1877,7 +1886,7 @@ def seen_in_training(config: Record) -> dict[str, str]:
 def score_splits(run: "Run", agent: Agent, num_goals: int) -> Record:
     """Both splits, under the run's --protocol. The top-level keys repeat the test split's."""
     args, scores = run.args, {}
-    trial: Record = dict(episodes=13, scored=3, blind=True) if args.protocol == "official" else dict(episodes=args.k)
+    trial: Record = OFFICIAL if args.protocol == "official" else {"episodes": dict(args)["k"]}
     for split, goals in run.goals.items():
         scores[split] = evaluate(agent, run.envs, goals, num_goals, args.eval_episode_length, **trial)
         run.write_metrics({f"eval/{split}_episode_{i}": value for i, value in enumerate(scores[split]["by_episode"], 1)})

@@ -1,3 +1,4 @@
+import metaworld
 import pytest
 from helpers import train, train_meta_rl
 
@@ -14,3 +15,8 @@ def finished(tmp_path_factory):
 def finished_meta_rl(tmp_path_factory):
     train_meta_rl(folder := tmp_path_factory.mktemp("finished") / "run")
     return folder
+
+
+@pytest.fixture(scope="session")
+def reach_benchmark():
+    return metaworld.ML1("reach-v3", seed=42)

@@ -14,9 +14,11 @@ import numpy as np
 import pytest
 import torch
 
+from cleanmeta import maml_trpo_ml as maml
 from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import mtsac_variants_mt as variants
+from cleanmeta import pearl_ml as pearl
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import sac_cw as cw
 from cleanmeta import te_ppo_mt50 as ppo
@@ -50,8 +52,17 @@ TINY_CONTINUAL = (
     "--memory-size 8 --retrain-updates 3 --evals-per-task 2 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 "
     "--device cpu"
 ).split()
+# Rounds of 96 steps.
+TINY_PAIRS = (
+    "--tasks reach-v3 push-v3 --test-tasks window-close-v3 --episode-length 12 --envs-per-task 2 --total-timesteps 288 "
+    "--eval-every 192 --eval-goals 1 --final-eval-goals 1 --eval-episode-length 12 --device cpu"
+).split()
+TINY_MAML = TINY_PAIRS + "--adapt-episodes 1 --outer-episodes 1 --width 8 --cg-steps 3".split()
+TINY_PEARL = TINY_PAIRS + "--prior-episodes 1 --posterior-episodes 1 --steps-per-update 24 --buffer-size 240".split()
+TINY_PEARL += "--encoder-width 8 --actor-width 8 --critic-width 8 --pairs-per-batch 3 --batch-size 4 --context-size 5".split()
 TINY_RUNS = {sac: TINY, variants: TINY, mtppo: TINY_PPO, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
-TINY_RUNS |= {cw: TINY_CONTINUAL}
+TINY_RUNS |= {cw: TINY_CONTINUAL, maml: TINY_MAML, pearl: TINY_PEARL}
+META_RL = rl2, maml, pearl
 
 
 def on_each(scripts):

@@ -11,7 +11,7 @@ from benchmark.reporting.summaries import by_seed, official_table, task_table
 
 from .published_runs import load, millions, minutes
 
-SUITES = "ml10", "ml25", "ml45"
+SUITES = "ml10", "ml45"
 RECIPES = {
     "ml1-reach-v3": "ML1 reach, default",
     "ff/ml1-reach-v3": "ML1 reach, feed-forward",
@@ -22,7 +22,6 @@ RECIPES = {
     "ml10": "ML10, default",
     "ff/ml10": "ML10, feed-forward",
     "summary/ml10": "ML10, summary",
-    "ml25": "ML25, default",
     "ml45": "ML45, default",
     "summary/ml45": "ML45, summary",
 }

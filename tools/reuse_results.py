@@ -17,21 +17,15 @@ def first_step_at(run: Run, success: float) -> str:
 
 
 def embedding_tables() -> dict[str, Table]:
-    """Tasks are related if their names begin with the same word, which no embedding was told."""
     header = ["Run", "Success at its own latent", "At the nearest task's", "At a random task's"]
     controls = Table([*header, "Named in its own scene", "By the first frame", "Named in any scene", "By the first frame"], [])
-    relatives = Table(["Run", "Tasks that have a relative", "Nearest to one", "Expected by chance"], [])
     folders = {"MT50": "te_ppo_mt50/mt50"} | {f"MT40, {title.lower()}": folder for title, folder in CODES.items()}
     for title, folder in folders.items():
         saved = read_object(seed_one(folder).folder / "scores/embeddings.json")
         success = [fmean(saved["success"][latent].values()) for latent in ("own", "nearest", "random")]
         keys = [f"{scene}_scene_{by}" for scene in ("own", "any") for by in ("inference", "first_frame")]
         controls.rows.append([title, *map(Estimate, success), *(Estimate(saved["latent_named"][key]) for key in keys)])
-        family = {task: task.split("-")[0] for task in saved["nearest"]}
-        kin = {task: list(family.values()).count(family[task]) - 1 for task in family}
-        hits = [task for task in family if family[saved["nearest"][task]] == family[task]]
-        relatives.rows.append([title, len([task for task in kin if kin[task]]), len(hits), sum(kin.values()) / (len(kin) - 1)])
-    return {"latent-controls": controls, "latent-relatives": relatives}
+    return {"latent-controls": controls}
 
 
 def transfer_tables() -> dict[str, Table]:

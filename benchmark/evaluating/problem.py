@@ -33,7 +33,8 @@ class Problem:
     def __init__(self, config: Config, script: Any) -> None:
         self.config, self.script = config, script
         self.is_meta_rl = config.benchmark.startswith("ml")
-        self.trial_episodes = config.settings.get("k", 3) if self.is_meta_rl else 1
+        self.adapts_once = self.is_meta_rl and "k" not in config.settings  # in adapt(), after the official 10 episodes
+        self.trial_episodes = config.settings.get("k", 11) if self.is_meta_rl else 1
         self.overrides: dict[str, Any] = {}  # settings that replace the run's
         self.environment = next(filter(None, map(self.describe_change, config.run.train_tasks + config.run.test_tasks)), None)
 
@@ -98,19 +99,23 @@ class Problem:
 
     def play(self, agent: Any, envs: Any, starts: list, horizon: int, noise: Any = np.zeros) -> Iterator[tuple]:
         """Yields each step's observations, actions, rewards and successes; for meta-RL, those of a trial's last episode."""
-        tasks = [task for task, _, _ in starts]  # each row has a task, a goal and a seed
+        labels = [] if self.is_meta_rl else [[task for task, _, _ in starts]]  # each row has a task, a goal and a seed
         if self.is_meta_rl:
             agent.init()
         for episode in range(self.trial_episodes):
             obs = envs.start([(task, goal, seed + 1000 * episode) for task, goal, seed in starts], horizon)
+            is_last = episode == self.trial_episodes - 1
+            adapting = self.is_meta_rl and not (is_last and self.adapts_once)
+            if is_last and self.adapts_once:
+                agent.adapt()
             agent.reset(np.ones(len(starts), bool))
             while envs.steps_left.any():
-                actions, extras = agent.adapt_action(obs) if self.is_meta_rl else (agent.eval_action(obs, tasks), {})
+                actions, extras = agent.adapt_action(obs) if adapting else (agent.eval_action(obs, *labels), {})
                 actions = (actions + noise(actions.shape)).clip(-1, 1).astype(np.float32)
                 envs.step_async(actions)
                 next_obs, rewards = envs.step_wait()
-                if self.is_meta_rl:
+                if adapting:
                     agent.step(Timestep(obs, actions, rewards, envs.terminated, envs.steps_left == 0, extras))
-                if episode == self.trial_episodes - 1:
+                if is_last:
                     yield obs, actions, rewards, envs.succeeding.copy()
                 obs = next_obs

@@ -17,7 +17,6 @@ from ..common.runs import GOALS_PER_TASK, Scores
 from ..common.tables import Estimate, Table
 from .problem import SUITES, Goals, Problem, meta_rl
 
-OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the scored episodes give no rewards
 OFFICIAL_GOALS = 40
 
 
@@ -62,8 +61,11 @@ def score(name: str, policy: Any, problem: Problem, goals: Goals, count: int, op
     with problem.envs() as envs:
         if not problem.is_meta_rl:
             return simulator.evaluate(policy, envs, goals, count, options.episode_length)
-        trial: Any = OFFICIAL if options.protocol == "official" else {"episodes": problem.trial_episodes}
-        return meta_rl.evaluate(policy, envs, goals, count, options.episode_length, **trial, wipe_memory=options.wipe_memory)
+        trial: Any = meta_rl.OFFICIAL if options.protocol == "official" else {"episodes": problem.trial_episodes, "scored": 1}
+        if options.wipe_memory:  # episodes that the agent would forget need not be played
+            trial = trial | {"episodes": trial["scored"]}
+        scores = meta_rl.evaluate(policy, envs, goals, count, options.episode_length, **trial)
+    return scores | {"protocol": scores["protocol"] + ("/memory-wiped" if options.wipe_memory else "")}
 
 
 def score_split(split: str, policies: dict[str, Any], problem: Problem, options: Any) -> dict[str, dict]:

@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 from ..common.tables import Cell, Estimate, Table
-from .groups import Group, choose_group
+from .groups import Group
 from .intervals import difference, probability_of_improvement
 from .runs import STEP_TOLERANCE
 
@@ -13,10 +13,6 @@ AMPLE_SEEDS = 10
 TASKS_LISTED = 3
 FIGURES = "Difference (points)", "Probability of improvement (%)"
 GOAL_COUNT = re.compile(r"(\d+)-goals/")  # in a protocol's name
-
-
-def choose_baseline(groups: list[Group], name: str) -> Group:
-    return choose_group(groups, name, "--baseline")
 
 
 def paired_parts(groups: list[Group], baseline: Group) -> list[tuple[Group, Group]]:

@@ -9,11 +9,12 @@ from ..common.runs import Scores
 from .groups import Group
 from .runs import Run
 
-OFFICIAL = r"meta-rl/(\d+)-goals/500-steps/last-3-of-13-episodes/scored-without-rewards"
+OFFICIAL = r"meta-rl/(\d+)-goals/500-steps/last-3-of-{}-episodes/scored-without-rewards"
 AGENTS = {  # evaluate.py's name for each, and its protocol
-    "in context": ("policy", OFFICIAL),
-    "gradient steps and best rehearsal": ("finetuned", OFFICIAL),
-    "memory wiped": ("policy", f"{OFFICIAL}/memory-wiped"),
+    "adapted": ("policy", OFFICIAL.format(13)),
+    "no adaptation": ("policy", OFFICIAL.format("1?3") + "/memory-wiped"),
+    "best of 9 rehearsals": ("rehearsed", OFFICIAL.format(13)),
+    "best of 9 rehearsals, with gradient steps": ("finetuned", OFFICIAL.format(13)),
 }
 
 

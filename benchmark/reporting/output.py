@@ -9,7 +9,7 @@ from pathlib import Path
 from ..common.errors import UserError
 from ..common.tables import Cell, Table, readable
 from . import summaries
-from .comparison import choose_baseline, comparison_tables, paired_parts
+from .comparison import comparison_tables, paired_parts
 from .continual import continual_table
 from .groups import Group, by_split, choose_group, group_runs
 from .runs import LeftOut, Run, cut_at, find_runs
@@ -86,7 +86,7 @@ def report(
         tables["official"] = summaries.official_table([] if at_steps else parts)
     if any(group.runs[0].result.sequence for group in groups):
         tables["continual"] = continual_table(groups)
-    pairs = paired_parts(groups, choose_baseline(groups, baseline)) if baseline else []
+    pairs = paired_parts(groups, choose_group(groups, baseline, "--baseline")) if baseline else []
     if baseline:
         tables |= comparison_tables(pairs, logged=bool(at_steps))
     notes: list[list[Cell]] = [[group.label, note] for group in groups for note in summaries.notes_on(group, groups)]

@@ -20,6 +20,8 @@ TRAININGS = {  # the method, its script, the benchmark and the steps
     "mt-ppo": ("MT-PPO", "mtppo_mt", "mt10", 180_000),
     "te-ppo": ("TE-PPO", "te_ppo_mt50", "mt10", 180_000),
     "rl2": ("RL²", "rl2_transformer_ml", "ml10", 72_000),
+    "maml": ("MAML-TRPO", "maml_trpo_ml", "ml10", 120_000),
+    "pearl": ("PEARL", "pearl_ml", "ml10", 80_000),
     "cw": ("ClonEx-SAC, one task after another", "sac_cw", "mt10", 240_000),
     "template": ("the template", "template", "mt10", 96_000),
 }

@@ -118,7 +118,15 @@ def test_finetuning_gets_a_column_and_wiped_memory_is_named(score, finished_meta
 
     agents[False].calls = ""
     assert score(*flags, "--wipe-memory")["policy test"]["protocol"].endswith("/scored-without-rewards/memory-wiped")
-    assert agents[False].calls == "i" + 10 * "s" + "ia" + 3 * "e"
+    assert agents[False].calls == "ia" + 3 * "e"
+
+
+def test_the_control_for_finetuning_rehearses_with_no_gradient_steps(score, finished_meta_rl, monkeypatch):
+    updates = []
+    monkeypatch.setattr(rl2.Finetuner, "update", updates.append)
+    flags = finished_meta_rl, "--protocol", "official", "--split", "test", "--goals", 1, "--episode-length", 4
+    assert score(*flags, "--rehearse").keys() == {"policy test", "rehearsed test"} and not updates
+    assert "finetuned test" in score(*flags, "--finetune") and updates
 
 
 def test_finetuning_is_refused_where_it_cannot_work(score, finished_meta_rl, monkeypatch, capsys):

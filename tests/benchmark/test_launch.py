@@ -301,7 +301,7 @@ def test_make_baselines_states_its_cost_and_would_repeat_the_published_runs(tmp_
 
 def test_make_baselines_compares_each_method_with_plain_sac(tmp_path, monkeypatch, run_sh):
     monkeypatch.setattr(baselines, "OUT", tmp_path)
-    for each in baselines.BASELINES:
+    for each in baselines.SAC_BASELINES:
         run = Path(each.script, each.folder)
         shutil.copytree(ROOT / "benchmark/results" / run, tmp_path / run, ignore=shutil.ignore_patterns("*.pt"))
     monkeypatch.setattr(baselines, "launch", lambda _: 0)
@@ -311,9 +311,8 @@ def test_make_baselines_compares_each_method_with_plain_sac(tmp_path, monkeypatc
 
 def test_the_sac_baselines_share_their_update_rate_except_for_the_named_row():
     settings = {}
-    for each in baselines.BASELINES:
+    for each in baselines.SAC_BASELINES:
         args = importlib.import_module(f"cleanmeta.{each.script}").parse_args(each.flags.split())
-        if "sac" in each.script and args.benchmark == "mt10":
-            settings[each.method] = args.steps_per_update, args.total_timesteps
-    assert settings.pop("MT-SAC, double updates") == (20, 2_000_000)
+        settings[each.method] = args.steps_per_update, args.total_timesteps
+    assert settings.pop("MT-SAC, twice the updates") == (20, 2_000_000)
     assert set(settings.values()) == {(40, 2_000_000)}

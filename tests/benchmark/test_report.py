@@ -334,15 +334,15 @@ def test_official_scores_are_shown_only_for_the_runs_own_policy_and_problem(tmp_
     write_meta_run(tmp_path / "run")
     scores = {"success": 0.4, "by_task": {"a": 0.9, "b": 0.2, "c": 0.1}, "protocol": OFFICIAL}
     (tmp_path / "run/mine.json").write_text(json.dumps({"policy test": scores | changes}))
-    rows = ["sac ml25, test split in context 40.0 40.0 20", "sac ml25, test split, unseen tasks only in context 15.0 15.0 20"]
-    assert [line for line in printed(tmp_path, capsys) if "in context" in line] == (rows if is_shown else [])
+    rows = ["sac ml25, test split adapted 40.0 40.0 20", "sac ml25, test split, unseen tasks only adapted 15.0 15.0 20"]
+    assert [line for line in printed(tmp_path, capsys) if "adapted" in line] == (rows if is_shown else [])
 
 
 def test_scores_that_do_not_name_their_step_are_dropped_once_the_run_goes_on(tmp_path, capsys):
     run = shutil.copytree(RESULTS / "rl2_transformer_ml/ml45/seed1", tmp_path / "run", ignore=shutil.ignore_patterns("*.pt"))
-    assert "rl2_transformer_ml ml45, test split in context 34.7 34.7 20" in printed(run, capsys)
+    assert "rl2_transformer_ml ml45, test split adapted 34.7 34.7 20" in printed(run, capsys)
     (run / "finished-100-abc").mkdir()
-    assert not [line for line in printed(run, capsys) if "in context" in line]
+    assert not [line for line in printed(run, capsys) if "adapted" in line]
 
 
 def test_a_second_report_leaves_only_its_own_files(tmp_path):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from gymnasium import wrappers
 from helpers import (
+    META_RL,
     every_extendable_script,
     every_script,
     fixed_schedule,
@@ -24,7 +25,6 @@ from helpers import (
 from metaworld.wrappers import AutoTerminateOnSuccessWrapper, RandomTaskSelectWrapper
 
 from cleanmeta import mtsac_mt as sac
-from cleanmeta import rl2_transformer_ml as rl2
 
 StockPush, StockReach = (metaworld.ALL_V3_ENVIRONMENTS[name] for name in ("push-v3", "reach-v3"))
 BRIEF = "--total-timesteps", 192, "--eval-every", 0
@@ -207,7 +207,9 @@ def test_what_cannot_give_a_true_score_is_refused_before_anything_is_written(scr
     wrapper, message = UNSCORABLE[name]
     wrap_envs(monkeypatch, script, wrapper, builder)
     with pytest.raises(script.Refusal, match=message):
-        train_with(script, tmp_path / "run", "--tasks", "reach-v3", *(["--test-tasks", "push-v3"] if script is rl2 else []))
+        train_with(
+            script, tmp_path / "run", "--tasks", "reach-v3", *(["--test-tasks", "push-v3"] if script in META_RL else [])
+        )
     assert not (tmp_path / "run").exists()
 
 
@@ -245,9 +247,9 @@ def test_observations_of_any_size_train_load_and_act(script, tmp_path, monkeypat
     train_with(script, tmp_path, *BRIEF, "--features", features)
     obs = np.zeros((2, *shape))
     obs[1].flat[-1] = 1
-    actions = script.load_agent(tmp_path).eval_action(obs, *([] if script is rl2 else ["push-v3"]))
+    actions = script.load_agent(tmp_path).eval_action(obs, *([] if script in META_RL else ["push-v3"]))
     assert actions.shape == (2, 4)
-    assert script is rl2 or not np.array_equal(*actions)  # the last number reaches the policy
+    assert script in META_RL or not np.array_equal(*actions)  # the last number reaches the policy
 
 
 @every_extendable_script
@@ -255,7 +257,7 @@ def test_the_protocol_names_the_horizon_that_applied_and_only_played_steps_count
     wrap_envs(monkeypatch, script, lambda env: wrappers.TimeLimit(wrappers.TransformReward(env, lambda _: 1.0), 5))
     result = train_with(script, tmp_path, "--total-timesteps", 50, "--eval-every", 0)
     assert "/5-steps" in result["protocol"] and result["return"] == 5
-    assert result["env_steps"] == (80 if script is rl2 else 60)
+    assert result["env_steps"] == (80 if script in META_RL else 60)
 
 
 @every_extendable_script

@@ -59,6 +59,7 @@ sys.modules["fcntl"] = None
 del os.fork, os.sched_getaffinity, signal.SIGUSR2
 import gymnasium, multiprocessing
 from cleanmeta import mtppo_mt, mtsac_mt as sac, mtsac_variants_mt, rl2_transformer_ml, sac_cw, te_ppo_mt50, template
+from cleanmeta import maml_trpo_ml, pearl_ml
 def wrapped(task, args):
     return gymnasium.Wrapper(sac.lean_env(task))
 {"" if inside_the_guard else replacement}

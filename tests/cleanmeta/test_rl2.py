@@ -13,7 +13,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 
 CPU = torch.device("cpu")
 PRESETS = ["fast", "reference"]
-MODELS = [{"context": "trial"}, {"context": "window"}, {"traj_encoder": "rnn"}, {"traj_encoder": "ff"}]
+MODELS = [{"context": "trial"}, {"context": "window"}, *({"traj_encoder": name} for name in ("rnn", "mamba", "ff"))]
 
 
 def small(preset="fast", **changes):
@@ -120,7 +120,8 @@ def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(
     for step in range(20):
         if step in resets:
             count[resets.index(step)] = 0
-            memory[resets.index(step)] = 0 if changes.get("traj_encoder") == "rnn" else 7  # attention must ignore stale rows
+            is_recurrent = changes.get("traj_encoder") in ("rnn", "mamba")
+            memory[resets.index(step)] = 0 if is_recurrent else 7  # attention must ignore stale rows
         states.append(model.step(tokens[:, step], memory, count))
         count += 1
     stepped = torch.stack(states, 1)
@@ -130,7 +131,31 @@ def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(
     assert ((stepped - forgetful)[0, 1:].abs().amax(1).min() > 1e-3) == (changes.get("traj_encoder") != "ff")
 
 
-@pytest.mark.parametrize(("changes", "seen"), [*zip(MODELS, [range(12), [9, 10, 11], range(12), [11]], strict=True)], ids=str)
+@torch.no_grad()
+def test_mambas_recurrence_by_hand(monkeypatch):
+    """With A = -1, Δ = ln 2, one state with B = C = 1, no skip and an open gate."""
+    monkeypatch.setattr(torch.nn.functional, "silu", lambda x: x)
+    layer = rl2.MambaLayer(rl2.Args(memory_size=1))
+    for weight in layer.parameters():
+        weight.zero_()
+    layer.convolve.weight[..., -1] = layer.output.weight[0, 0] = 1
+    layer.widen.forward = lambda x: torch.cat([x, x, torch.ones(1, 3, 2)], 2)
+    layer.select.forward = lambda x: (torch.arange(33) % 16 == 1).float().expand(1, 3, 33)
+    x = torch.tensor([1.0, 0, 2]).view(1, 3, 1)
+    assert ((layer(x) - x) / np.log(2)).flatten().tolist() == pytest.approx([1, 0.5, 2.25])
+
+
+def test_mamba_has_the_published_size_and_first_step_sizes():
+    layer = rl2.MambaLayer(rl2.Args(memory_size=256))
+    assert sum(weight.numel() for weight in layer.parameters()) == 437_760 + 2 * 256  # and its LayerNorm
+    least, most = torch.nn.functional.softplus(layer.to_delta.bias).aminmax()
+    assert 0.00099 < least < 0.002 and 0.05 < most < 0.101
+
+
+SEEN = [range(12), [9, 10, 11], range(12), range(12), [11]]
+
+
+@pytest.mark.parametrize(("changes", "seen"), [*zip(MODELS, SEEN, strict=True)], ids=str)
 def test_what_a_state_depends_on(changes, seen):
     model, tokens = random_model(1, 15, **changes)
     full_pass(model, tokens.requires_grad_())[0, 11, 0].backward()
@@ -438,7 +463,7 @@ def test_exploration_noise_falls_over_training_and_within_a_trial(monkeypatch, e
     assert trials.explore(env_steps)[0].tolist() == pytest.approx([std] * 4)
 
 
-@pytest.mark.parametrize("changes", [{}, {"traj_encoder": "rnn"}, {"preset": "reference", "amp": True}], ids=str)
+@pytest.mark.parametrize("changes", [MODELS[0], *MODELS[2:4], {"preset": "reference", "amp": True}], ids=str)
 def test_the_losses_compile_with_no_graph_break(monkeypatch, changes):
     graphs, results, random_states = compile_and_count_graphs(monkeypatch), [], []
     for compiled in (True, False):
@@ -484,7 +509,9 @@ def test_cuda_updates_never_wait_for_the_host(preset, compiled):
 
 
 @needs_cuda
-@pytest.mark.parametrize("flags", ["", "--compile --amp", "--preset reference --compile", "--traj-encoder rnn --compile"])
+@pytest.mark.parametrize(
+    "flags", ["", "--compile --amp", "--preset reference --compile", "--traj-encoder rnn --compile", "--traj-encoder mamba"]
+)
 def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     torch.compiler.reset()
     train_meta_rl(tmp_path, "--device", "cuda", *flags.split())

@@ -157,7 +157,7 @@ def test_evaluation_gives_the_agent_the_tokens_that_training_stored(tmp_path, mo
         assert torch.allclose(agent.memory[0, :length].float(), trials["tokens"][row, :length], atol=1e-5)
 
 
-@pytest.mark.parametrize("flags", ["--traj-encoder rnn", "--context window", "--summary"])
+@pytest.mark.parametrize("flags", ["--traj-encoder rnn", "--traj-encoder mamba", "--context window", "--summary"])
 def test_in_training_a_row_that_waits_for_the_others_remembers_only_its_own_steps(tmp_path, monkeypatch, flags):
     finished, finish = [], rl2.Trials.finish
     wrap(monkeypatch, EndsEarly)
@@ -279,11 +279,6 @@ def test_finetuning_learns_from_a_termination_and_not_past_it(finished_meta_rl):
     assert (terminated.tolist(), valid.tolist()) == ([0, 1, 0, 0], [1, 1, 1, 0])
 
 
-@pytest.fixture(scope="module")
-def reach_benchmark():
-    return metaworld.ML1("reach-v3", seed=42)
-
-
 def metaworlds_envs(benchmark, goals, **options):
     return metaworld._make_ml_envs_inner(benchmark, 1, seed=42, total_tasks_per_cls=goals, split="test", **options)
 
@@ -396,9 +391,9 @@ def test_on_a_hidden_goal_the_second_episode_beats_the_first_and_needs_the_memor
     goals = reach_goals()["reach-v3"]
     both_sides = {"reach-v3": goals[[goals[:, -3].argmin(), goals[:, -3].argmax()]]}
     with new_envs() as envs:
-        trial = rl2.load_agent(tmp_path), envs, both_sides, 2, 3, 2
-        assert rl2.evaluate(*trial, blind=True)["by_episode"] == [0.5, 1]
-        assert rl2.evaluate(*trial, wipe_memory=True)["by_episode"] == [0.5, 0.5]
+        trial = rl2.load_agent(tmp_path), envs, both_sides, 2, 3
+        assert rl2.evaluate(*trial, episodes=2, blind=True)["by_episode"] == [0.5, 1]
+        assert rl2.evaluate(*trial, episodes=1, blind=True)["by_episode"] == [0.5]
 
 
 # The evaluation protocols
@@ -449,22 +444,20 @@ def two_tasks():
     return rl2.goals_by_split(rl2.parse_args(["--tasks", "reach-v3", "push-v3"]))["test"]
 
 
-@pytest.mark.parametrize("wipe_memory", [False, True])
-def test_the_official_protocol_gives_ten_episodes_of_rewards_then_none(monkeypatch, two_tasks, wipe_memory):
+def test_the_official_protocol_gives_ten_episodes_of_rewards_then_none(monkeypatch, two_tasks):
     wrap(monkeypatch, ReachSucceeds)
     agent, no, yes = RecordingAgent(), [False, False], [True, True]
     with new_envs() as envs:
-        scores = rl2.evaluate(agent, envs, two_tasks, 1, 4, 13, 3, blind=True, wipe_memory=wipe_memory)
+        scores = rl2.evaluate(agent, envs, two_tasks, 1, 4, 13, 3, blind=True)
     episode = [([2, 2], no, no)] * 3 + [([2, 2], no, yes)]
-    adaptation = ["init", *episode * 10, *["init"] * wipe_memory, "adapt", yes]
+    adaptation = ["init", *episode * 10, "adapt", yes]
     assert agent.calls[: len(adaptation)] == adaptation
     # The first row's episodes end with its successes, after 3, 6 and 9 steps, and the second's after 4, 8 and 12.
     first, second, act = [True, False], [False, True], "act"
     scored = [act, act, act, first, act, second, act, act, first, act, act, second, act, first, act, act, act]
     assert agent.calls[len(adaptation) :] == scored
     assert (scores["success"], scores["by_episode"], scores["return"]) == (0.5, [0.5] * 13, 7)
-    name = "meta-rl/1-goals/4-steps/last-3-of-13-episodes/scored-without-rewards"
-    assert scores["protocol"] == name + ("/memory-wiped" if wipe_memory else "")
+    assert scores["protocol"] == "meta-rl/1-goals/4-steps/last-3-of-13-episodes/scored-without-rewards"
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -480,7 +473,7 @@ def test_an_episode_that_ends_early_is_followed_at_once_by_the_next(monkeypatch,
 
 
 @pytest.mark.parametrize("finetune", [False, True])
-@pytest.mark.parametrize("protocol", [{}, {"blind": True}, {"wipe_memory": True}], ids=str)
+@pytest.mark.parametrize("protocol", [{}, {"blind": True}], ids=str)
 def test_with_early_ends_a_trial_scores_as_it_does_alone(finished_meta_rl, monkeypatch, two_tasks, protocol, finetune):
     wrap(monkeypatch, EndsEarly)
     agent = quick_agent(finished_meta_rl, finetune)

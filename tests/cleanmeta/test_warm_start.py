@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import (
+    META_RL,
     ROOT,
     TINY,
     edited_copy,
@@ -13,6 +14,7 @@ from helpers import (
     fixed_schedule,
     goals_of,
     learned,
+    maml,
     read_config,
     started,
     train,
@@ -31,21 +33,22 @@ PUBLISHED = ROOT / "benchmark/results"
 
 def actions(script, folder, task):
     agent = script.load_agent(folder)
-    return agent.eval_action(OBS) if script is rl2 else agent.eval_action(OBS, task)
+    return agent.eval_action(OBS) if script in META_RL else agent.eval_action(OBS, task)
 
 
 @every_extendable_script
 def test_a_warm_start_keeps_its_old_tasks_in_any_order_then_learns_and_resumes_exactly(script, tmp_path):
     parent, whole = tmp_path / "parent", tmp_path / "whole"
-    train_with(script, parent, "--total-timesteps", 240)
+    train_with(script, parent, "--total-timesteps", 240, *(["--no-whiten"] if script is maml else []))
     flags = [*OTHER_TASKS, "--init-from", parent, "--seed", 2, "--eval-every", 0]
-    flags += ["--learning-rate", 1e-12] if script is template else ["--frozen-rounds", 2]
+    standing_still = {template: ["--learning-rate", 1e-12], maml: ["--max-kl", 1e-18]}  # these have no frozen rounds
+    flags += standing_still.get(script, ["--frozen-rounds", 2])
     flags += fixed_schedule(script)
     train_with(script, tmp_path / "child", *flags, "--total-timesteps", 300)
     for task in ("reach-v3", "push-v3"):
         assert np.allclose(actions(script, tmp_path / "child", task), actions(script, parent, task), atol=1e-6)
     train_with(script, whole, *flags, "--total-timesteps", 700)
-    assert script is template or not np.allclose(actions(script, whole, "push-v3"), actions(script, parent, "push-v3"))
+    assert script in standing_still or not np.allclose(actions(script, whole, "push-v3"), actions(script, parent, "push-v3"))
 
     record = read_config(parent)["run"]
     shutil.rmtree(parent)

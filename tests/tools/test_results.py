@@ -10,17 +10,18 @@ import numpy as np
 import pytest
 from helpers import ROOT, call
 
-from benchmark.baselines import BASELINES
+from benchmark.baselines import LONGER_BASELINES, SAC_BASELINES
 from benchmark.common.runs import FREE_SETTINGS, RESULT_SETTINGS
 from tools import published_runs
 from tools.published_runs import RESULTS
 from tools.results import MARKED, stale_pages, tables
 
+BASELINES = SAC_BASELINES + LONGER_BASELINES
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
 MULTI_TASK = [(each.script, each.folder) for each in BASELINES] + [("mtsac_mt", "mt10"), ("te_ppo_mt50", "mt10")]
 OWN_PAGES = {"mtsac_variants_mt": "mtsac_variants.md", "mtppo_mt": "mtppo.md"}
 OWN_PAGES |= {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
-OWN_PAGES |= {"sac_cw": "continual.md"}
+OWN_PAGES |= {"sac_cw": "continual.md", "maml_trpo_ml": "maml.md", "pearl_ml": "pearl.md"}
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
@@ -59,7 +60,7 @@ def test_the_plain_table_compares_like_with_like(current):
 
 def test_every_seed_of_every_baseline_is_in_the_plain_tables(current):
     rows = current["plain-scores"].rows + current["plain-other-budgets"].rows
-    assert sum(len(row[2].split(", ")) for row in rows) == len(list(RESULTS.glob("*/plain-*/**/result.json")))
+    assert sum(len(row[2].split(", ")) for row in rows) == len(list(RESULTS.glob("*/plain-mt*/**/result.json")))
 
 
 def test_seeds_from_different_code_are_refused_unless_known_to_train_alike(monkeypatch):
@@ -80,8 +81,6 @@ def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch)
 def test_published_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     flags = ["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")]
-    if run.parent.name == "ml25":  # stopped early, as its page says
-        flags += ["--total-timesteps", "2e6"]
     default = vars(script.parse_args(flags))
     published = vars(script.parse_args(["--config", str(run / "config.json")]))
     assert {name for name in default if default[name] != published[name]} <= FREE_SETTINGS - RESULT_SETTINGS

@@ -16,6 +16,7 @@ def test_sync_corrects_only_the_blocks_and_takes_each_from_the_first_script_that
     (tmp_path / "template.py").write_text(block("a", r"new = '\1'") + block("unused", "x"))
     (tmp_path / "mtsac_mt.py").write_text(block("b", "replay"))
     (tmp_path / "mtppo_mt.py").write_text("")
+    (tmp_path / "rl2_transformer_ml.py").write_text("")
     (tmp_path / "a_script.py").write_text("own\n" + block("a", "old") + "# --- end ---\nown\n" + block("b", "old"))
     synced = "own\n" + block("a", r"new = '\1'") + "# --- end ---\nown\n" + block("b", "replay")
     assert stale_scripts(tmp_path) == {tmp_path / "a_script.py": synced}
