@@ -97,10 +97,10 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["plain", "fast", "reference"] = "plain"  # sized for a CPU; with hand-made aids too; or as published
-    total_timesteps: Count = 8_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 3_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode; the agent adapts on this many steps of each episode
     envs_per_task: Many = 2  # pairs of each task in a round
-    eval_every: CountOrZero = 2_000_000  # steps between evaluations; 0 for none but the final one
+    eval_every: CountOrZero = 1_000_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 1  # goals per task in those evaluations
     protocol: Literal["official"] = "official"  # score 3 episodes without rewards, after adapting on 10 with them
     # --- shared: flags ---
@@ -127,8 +127,8 @@ class Args(Settings):
     # --- end ---
 
     # Data
-    adapt_episodes: Few = 3  # episodes that each pair plays before its inner step, in training
-    outer_episodes: Few = 2  # episodes that it then plays with the adapted weights
+    adapt_episodes: Few = 2  # episodes that each pair plays before its inner step, in training
+    outer_episodes: Few = 1  # episodes that it then plays with the adapted weights
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
@@ -144,7 +144,7 @@ class Args(Settings):
     bootstrap: bool = True  # at a time limit, count the last reward as going on for ever; otherwise returns end there
 
     # Updates
-    inner_lr: NonNegative = 0.3  # the size of the inner gradient step; with 0 the method is plain TRPO
+    inner_lr: NonNegative = 0.05  # the size of the inner gradient step; with 0 the method is plain TRPO
     first_order: bool = False  # leave out the second derivatives of the inner step
     max_kl: Positive = 0.05  # the limit on the mean KL divergence by which an outer step changes the adapted policies
     cg_steps: Many = 10  # conjugate-gradient steps towards the natural gradient
@@ -166,7 +166,8 @@ def preset_settings(args: Args, num_tasks: int) -> Record:
         return settings | dict(inner_lr=0.1 / pairs, max_kl=0.01, damping=1e-5, hessian_stride=1)
     if args.preset == "fast":
         settings |= dict(episode_length=150, features="relative", whiten=False, action_repeat=5, hessian_stride=1)
-        settings |= dict(total_timesteps=600_000 if num_tasks == 1 else 4_000_000, gamma=0.95, gae_lambda=0.7)
+        settings |= dict(total_timesteps=600_000 if num_tasks == 1 else 3_000_000, gamma=0.95, gae_lambda=0.7)
+        settings |= dict(adapt_episodes=3, outer_episodes=2, inner_lr=0.3)
     return settings
 
 
@@ -909,7 +910,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 25  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
@@ -1401,7 +1402,7 @@ class Run(ExitStack):
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
-        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
+        self.busy = 0.7 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
         for name, part in parts.items():
             if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
                 raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")

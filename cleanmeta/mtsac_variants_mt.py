@@ -1148,7 +1148,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 25  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
@@ -1628,7 +1628,7 @@ class Run(ExitStack):
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
-        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
+        self.busy = 0.7 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
         for name, part in parts.items():
             if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
                 raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")

@@ -181,8 +181,9 @@ def preset_settings(args: Args, num_tasks: int) -> Record:
     if args.preset == "fast":
         settings |= dict(episode_length=150, features="relative", whiten=False, action_repeat=3, n_step=2)
     if args.preset == "fast" and num_tasks == 1:  # short horizons, and a tight bottleneck lest z memorise the 50 goals
-        settings |= dict(total_timesteps=200_000, episode_length=75, envs_per_task=10, prior_episodes=2, context_size=64)
+        settings |= dict(total_timesteps=240_000, episode_length=60, envs_per_task=10, prior_episodes=4, context_size=96)
         settings |= dict(actor_width=64, critic_width=128, gamma=0.8, n_step=1, reward_scale=0.2, kl_weight=3e-3)
+        settings |= dict(pairs_per_batch=16)
     return settings
 
 
@@ -997,7 +998,7 @@ def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 25  # a process keeps idle environments for later rounds, while it has no more than this in all
+POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
 Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
 
 
@@ -1527,7 +1528,7 @@ class Run(ExitStack):
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
-        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
+        self.busy = 0.7 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
         for name, part in parts.items():
             if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
                 raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")

@@ -1,11 +1,11 @@
 """The rows of the speed table. Each is measured beside its baseline."""
 
+import importlib
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import joblib
-from metaworld.env_dict import ML10_V3
 
 from ..common.scripts import BUNDLED
 from ..common.simulator import SUITES
@@ -23,6 +23,7 @@ TRAININGS = {  # the method, its script, the benchmark and the steps
     "maml": ("MAML-TRPO", "maml_trpo_ml", "ml10", 120_000),
     "pearl": ("PEARL", "pearl_ml", "ml10", 80_000),
     "cw": ("ClonEx-SAC, one task after another", "sac_cw", "mt10", 240_000),
+    "cw10": ("ClonEx-SAC, a whole run", "sac_cw", "cw10", 1_500_000),
     "template": ("the template", "template", "mt10", 96_000),
 }
 TURNS = {"MT10": ["--total-timesteps", 25_000], "MT50": ["--benchmark", "mt50", "--total-timesteps", 45_000]}
@@ -39,9 +40,10 @@ def simulation() -> Rows:
 
 
 def training(method: str, script: str, benchmark: str, steps: int) -> Rows:
-    tasks = ["--tasks", *SUITES[benchmark]] if script == "sac_cw" else ["--benchmark", benchmark]
+    own_suites = importlib.import_module(f"cleanmeta.{script}").SUITES
+    tasks = ["--benchmark", benchmark] if benchmark in own_suites else ["--tasks", *SUITES[benchmark]]
     speed, memory = train([BUNDLED[script], *tasks, "--total-timesteps", steps, "--device", "cpu"])
-    _, stock = simulate(list(ML10_V3["train"]) if benchmark == "ml10" else SUITES[benchmark], 500, experts=False)
+    _, stock = simulate((SUITES | own_suites)[benchmark], 500, experts=False)
     yield row(f"Training, {method}, {benchmark.upper()}", speed, stock, "steps/s", "stock with no learning")
     yield [f"Memory of all processes, {method}, {benchmark.upper()}", f"{memory:.2f} GB", "", ""]
 
