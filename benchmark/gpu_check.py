@@ -7,11 +7,11 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
 from pathlib import Path
 
 import joblib
 import torch
+from pydantic import BaseModel
 
 from .common.errors import command
 from .common.flags import parse_flags
@@ -23,8 +23,7 @@ TIME_LIMIT = 360  # seconds for any one row
 STEPS = 24_000  # every script has begun to learn by then
 
 
-@dataclass
-class Options:
+class Options(BaseModel):
     __doc__ = __doc__
 
 

@@ -36,9 +36,8 @@ def main() -> int:
     flags = parse_flags(Options, sys.argv[1:])
     if not flags.folders:
         raise UserError("give at least one run folder, or a folder that holds some")
-    return report(
-        flags.folders, flags.out, flags.format, flags.baseline, flags.label, flags.at_steps, flags.published, flags.minutes
-    )
+    figures = {"published": flags.published, "minutes": flags.minutes}
+    return report(flags.folders, flags.out, flags.format, flags.baseline, flags.label, flags.at_steps, **figures)
 
 
 if __name__ == "__main__":

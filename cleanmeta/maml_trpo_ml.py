@@ -310,7 +310,7 @@ class RecordingAgent:
 
     def step(self, timestep: Any) -> None:
         """Records the outcome of the last call's actions, up to the length of a training episode."""
-        if self.begun.max() > self.seen.obs.shape[1]:
+        while self.begun.max() > self.seen.obs.shape[1]:
             self.seen = joined([self.seen, blank_episodes(len(self.steps), 1, self.feature_size, self.args, torch.float64)])
         index, held_before = np.divmod(self.steps - 1, self.args.action_repeat)
         rows = np.flatnonzero((self.steps <= self.args.episode_length) & (self.begun > 0))

@@ -141,7 +141,7 @@ class Args(Settings):
     buffer_size: Count = 4_000_000  # steps that the replay buffer holds
 
     # Networks
-    traj_encoder: Literal["transformer", "rnn", "mamba", "ff"] = "transformer"  # a transformer, a GRU, Mamba, or no memory
+    traj_encoder: Literal["transformer", "rnn", "mamba", "ff"] = "transformer"  # the sequence model
     context: Literal["trial", "window"] = "trial"  # the transformer attends to the whole trial, or to --max-seq-len tokens
     max_seq_len: Annotated[Count, Field(le=32_000)] = 4  # actions in a window, which is one sequence of a batch
     memory_size: Width = 64  # the sequence model's width

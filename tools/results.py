@@ -128,9 +128,7 @@ def save_figures() -> None:
     for name, figure in figures.items():
         path = ROOT / "docs" / "figures" / f"{name}.png"
         figure.savefig(path)
-        Image.open(path).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(
-            path, optimize=True
-        )  # a third the size
+        Image.open(path).convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE).save(path, optimize=True)  # smaller
 
 
 if __name__ == "__main__":

@@ -33,9 +33,8 @@ def transfer_tables() -> dict[str, Table]:
     searches = {title: read_object(run.folder / "scores/transfer.json")["by_episodes"] for title, run in runs.items()}
     means = Table(["Embeddings", "Training tasks (%)", *(f"{used} episodes (%)" for used in searches["Learned"])], [])
     for title, search in searches.items():
-        means.rows.append(
-            [title, Estimate(runs[title].result.success), *(Estimate(each["success"]) for each in search.values())]
-        )
+        successes = [runs[title].result.success, *(each["success"] for each in search.values())]
+        means.rows.append([title, *map(Estimate, successes)])
     longest = [search[max(search, key=int)]["by_task"] for search in searches.values()]
     tasks = Table(["Task", *(f"{title} (%)" for title in runs)], [])
     tasks.rows = [[task, *(Estimate(by_task[task]) for by_task in longest)] for task in longest[0]]

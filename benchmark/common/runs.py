@@ -137,10 +137,8 @@ class Scores(Open):
         by_task = {task: self.by_task[task] for task in tasks}
         trials = {task: trial for task, trial in self.by_task_and_episode.items() if task in by_task}
         by_episode = [fmean(episode) for episode in zip(*trials.values(), strict=True)]
-        success = fmean(by_task.values())
-        return Scores(
-            success=success, by_task=by_task, by_episode=by_episode, by_task_and_episode=trials, protocol=self.protocol
-        )
+        rates: Any = {"by_task": by_task, "by_episode": by_episode, "by_task_and_episode": trials}
+        return Scores(success=fmean(by_task.values()), protocol=self.protocol, **rates)
 
 
 class Evaluation(Scores):

@@ -51,9 +51,7 @@ class Group:
         def is_scored(row: Evaluation) -> bool:
             return getattr(row, split) is not None and set(tasks) <= getattr(row, split).by_task.keys()
 
-        runs = [
-            replace(run, evals=list(map(view, filter(is_scored, run.evals))), result=view(run.result)) for run in self.runs
-        ]
+        runs = [replace(run, evals=[*map(view, filter(is_scored, run.evals))], result=view(run.result)) for run in self.runs]
         return replace(self, runs=runs, label=f"{self.label}, {split} split{suffix}", split=split)
 
     def parts(self) -> list["Group"]:

@@ -30,3 +30,8 @@ def test_each_published_run_names_a_commit_that_holds_its_code():
         digest = hashlib.sha256(git("show", f"{record['commit']}:{path}")).hexdigest()
         assert record["script_sha256"] in (digest, None), run  # the oldest runs recorded no hash
         assert not (run / "script.py").exists()
+
+
+def test_git_ignores_no_published_run():
+    ignored = subprocess.run(["git", "check-ignore", "--no-index", *RUNS], cwd=ROOT, capture_output=True, text=True)
+    assert (ignored.stdout, ignored.stderr) == ("", "")

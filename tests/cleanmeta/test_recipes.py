@@ -10,6 +10,7 @@ from helpers import ROOT, TINY_RUNS, call, edited_copy, goals_of, learned, read_
 
 from benchmark import evaluate, report
 from cleanmeta import mtsac_mt as sac
+from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import sac_cw as cw
 from cleanmeta import template
 
@@ -33,7 +34,7 @@ def replay_of(folder):
 @pytest.mark.parametrize("title", DIFFS)
 def test_a_recipe_is_short_and_stays_above_the_marked_line(title):
     assert len(re.findall(r"^[+-]", DIFFS[title], re.MULTILINE)) <= (80 if "TD3" in title else 25)
-    methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in (sac, template, cw)]
+    methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in TINY_RUNS]
     assert any(all(old in method for old, _ in recipe(title)) for method in methods)
 
 
@@ -151,3 +152,10 @@ def test_comparing_with_a_published_run(capsys):
     assert call(report, published / "plain-mt10-double-updates", "--baseline", published / "plain-mt10") == 0
     output = capsys.readouterr().out
     assert "13.9 [-18.0, 45.9]" in output and "not comparable" not in output
+
+
+def test_another_sequence_model(cook, tmp_path):
+    copy, _ = cook(rl2, "Another sequence model", "--traj-encoder", "mingru", "--total-timesteps", 192, "--num-workers", 0)
+    agent = copy.load_agent(tmp_path / "run")
+    agent.eval_action(np.zeros((1, 39)))
+    assert isinstance(agent.model.layers[0], copy.MinGruLayer) and agent.memory.any()

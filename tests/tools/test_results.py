@@ -81,6 +81,7 @@ def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch)
 def test_published_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     flags = ["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")]
+    flags += ["--preset", "fast"]
     default = vars(script.parse_args(flags))
     published = vars(script.parse_args(["--config", str(run / "config.json")]))
     assert {name for name in default if default[name] != published[name]} <= FREE_SETTINGS - RESULT_SETTINGS
@@ -116,6 +117,7 @@ def test_a_published_policy_still_opens_the_window_in_stock_metaworld(script, fo
         ("te_ppo_mt50/mt10", ["--goals", 2], 0.83),
         ("sac_cw/cw10/clonex", ["--goals", 2], 0.85),
         ("rl2_transformer_ml/ml1-reach-v3", ["--goals", 10, "--split", "test"], 0.7),
+        ("maml_trpo_ml/ml1-reach-v3", ["--goals", 4, "--split", "train"], 0.75),
     ],
 )
 def test_a_published_policy_still_solves_its_tasks(tmp_path, folder, flags, least):
@@ -123,12 +125,13 @@ def test_a_published_policy_still_solves_its_tasks(tmp_path, folder, flags, leas
     evaluate = importlib.import_module("benchmark.evaluate")
     assert call(evaluate, RESULTS / folder / "seed1", *flags, "--episode-length", 150, "--json", tmp_path / "scores.json") == 0
     scores = json.loads((tmp_path / "scores.json").read_bytes())
-    assert scores["policy test" if "--split" in flags else "policy"]["success"] >= least
+    assert next(iter(scores.values()))["success"] >= least
 
 
 @pytest.mark.parametrize("script", OWN_PAGES)
 def test_every_flag_is_documented(script):
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in ("runs.md", "reuse.md", OWN_PAGES[script]))
+    pages = ["runs.md", "reuse.md", OWN_PAGES[script], *(["meta_baselines.md"] if script.endswith("_ml") else [])]
+    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
     flags = vars(importlib.import_module(f"cleanmeta.{script}").parse_args([]))
     assert [name for name in flags if f"`--{name.replace('_', '-')}" not in text] == []
 
