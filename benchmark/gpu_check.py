@@ -53,6 +53,7 @@ def checks(device: str) -> list[tuple]:
 def training(script: str, device: str, mode: str) -> tuple:
     benchmark = {"ml": "ml10", "cw": "cw10"}.get(script[-2:], "mt10")
     flags = ["--benchmark", benchmark, "--total-timesteps", STEPS, "--num-workers", 0]
+    flags += ["--episode-length", 150] if benchmark == "ml10" else []  # or one round would take the whole budget
     return f"{script}.py {mode}".strip(), train, [BUNDLED[script], *flags, "--device", device, *mode.split()]
 
 

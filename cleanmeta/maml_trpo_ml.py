@@ -413,7 +413,8 @@ def linear_baseline(episodes: Episodes, returns: Tensor, args: Args) -> Tensor:
     obs = episodes.obs[:, :, :-1].double().clamp(-10, 10)
     hundreds = torch.arange(obs.shape[2], device=obs.device).double() * args.action_repeat / 100
     cubic = torch.stack([hundreds**power for power in range(4)], 1).expand(*returns.shape, 4)
-    inputs = (torch.cat([obs, obs.square(), cubic], 3) * episodes.played[..., None]).flatten(1, 2)
+    inputs = torch.cat([obs, obs.square(), cubic], 3) * episodes.played[..., None]
+    inputs = inputs.flatten(1, 2)  # (pairs, samples, inputs)
     ridge = 1e-5 * torch.eye(inputs.shape[2], dtype=obs.dtype, device=obs.device)
     coefficients = torch.linalg.solve(inputs.mT @ inputs + ridge, inputs.mT @ returns.flatten(1)[..., None])
     return (inputs @ coefficients).view_as(returns)
@@ -476,8 +477,10 @@ def set_weights(policy: nn.Module, vector: Tensor) -> None:
 def kl_curvature(policy: nn.Module, before: Batch, after: Batch, args: Args) -> Callable[[Tensor], Tensor]:
     """Multiplies vectors by the Hessian, in the unadapted weights, of the KL divergence between adapted policies."""
     before, after = (Batch(*(field[:, :: args.hessian_stride] for field in batch)) for batch in (before, after))
-    new = policy(after.obs, adapt(policy, unadapted(policy, len(before.obs)), before, args, keep_graph=True))
-    kl = pair_means(Gaussian(new.mean.detach(), new.log_std.detach()).kl(new), after.played).mean()
+    adapted = adapt(policy, unadapted(policy, len(before.obs)), before, args, keep_graph=True)
+    new = policy(after.obs, adapted)
+    old = Gaussian(new.mean.detach(), new.log_std.detach())
+    kl = pair_means(old.kl(new), after.played).mean()
     gradient = flat_gradient(kl, policy, create_graph=True)
     return lambda vector: flat_gradient(gradient @ vector, policy, retain_graph=True) + args.damping * vector
 
@@ -500,12 +503,16 @@ def conjugate_gradient(multiply: Callable[[Tensor], Tensor], target: Tensor, ste
 def meta_update(policy: nn.Module, before: Batch, after: Batch, args: Args, losses: Callable = outer_losses) -> Record:
     """One TRPO step on the unadapted weights, for the returns after adapting. Returns figures to log."""
     start = nn.utils.parameters_to_vector(policy.parameters()).detach()
-    weights = unadapted(policy, len(before.obs))  # views, which follow the policy's weights
+    weights = unadapted(policy, len(before.obs))
     adapted = adapt(policy, weights, before, args, keep_graph=True)
     with torch.no_grad():
         old = policy(after.obs, adapted)
         inner_kl = pair_means(policy(after.obs, weights).kl(old), after.played).mean()
-    first_loss, _ = (pair_means(values, after.played).mean() for values in losses(policy, adapted, after, old))
+
+    def mean_losses(adapted: Tensors) -> list[Tensor]:
+        return [pair_means(values, after.played).mean() for values in losses(policy, adapted, after, old)]
+
+    first_loss, _ = mean_losses(adapted)
     gradient = flat_gradient(first_loss, policy)
 
     multiply = kl_curvature(policy, before, after, args)
@@ -516,7 +523,7 @@ def meta_update(policy: nn.Module, before: Batch, after: Batch, args: Args, loss
     for share in 0.8 ** np.arange(15):  # the line search, which repeats the inner step each time
         set_weights(policy, start - share * full_step)
         adapted = adapt(policy, unadapted(policy, len(before.obs)), before, args)
-        loss, kl = (pair_means(values, after.played).mean() for values in losses(policy, adapted, after, old))
+        loss, kl = mean_losses(adapted)
         if loss < first_loss and kl <= args.max_kl:
             return figures | {"losses/policy_loss": loss.item(), "losses/kl": kl.item(), "losses/step_share": share}
     set_weights(policy, start)
@@ -568,9 +575,11 @@ def collect(run: "Run", policy: Policy, weights: Tensors, adapted: bool) -> Epis
         mean, log_std = (part[:, 0] for part in policy(features[:, None], weights))
         return mean + log_std.exp() * torch.randn_like(mean)
 
-    task_ids, episodes, successes, returns = np.arange(run.num_envs) // run.args.envs_per_task, [], [], []
+    task_ids = np.arange(run.num_envs) // run.args.envs_per_task
+    episodes, successes, returns = [], [], []
     for index in range(run.args.outer_episodes if adapted else run.args.adapt_episodes):
-        episodes.append(play_episode(run, run.start_episodes(task_ids, same_goals=adapted or index > 0), act))
+        first_obs = run.start_episodes(task_ids, same_goals=adapted or index > 0)
+        episodes.append(play_episode(run, first_obs, act))
         successes.append(run.envs.solved.mean())
         returns.append(run.envs.returns.mean())
     when = "after" if adapted else "before"

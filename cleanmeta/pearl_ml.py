@@ -628,11 +628,13 @@ def visit_pairs(run: "Run", learner: Learner, learning: bool) -> Tensors:
         for _ in updates_due(run, args.steps_per_update) if learning else ():
             learner.update()
 
-    args, task_ids = run.args, np.arange(run.num_envs) // run.args.envs_per_task
-    belief, episodes = Normal(torch.zeros(run.num_envs, args.latent_size, device=run.device), 1), []
+    args, episodes = run.args, []
+    task_ids = np.arange(run.num_envs) // args.envs_per_task
+    belief = Normal(torch.zeros(run.num_envs, args.latent_size, device=run.device), 1)  # the prior
     for index in range(args.prior_episodes + args.posterior_episodes):
         first_obs = run.start_episodes(task_ids, same_goals=index > 0)
-        episodes.append(play_episode(run, first_obs, functools.partial(learner.policy, z=belief.sample()), learn))
+        act = functools.partial(learner.policy, z=belief.sample())
+        episodes.append(play_episode(run, first_obs, act, learn))
         if index == args.prior_episodes - 1:
             belief = learner.policy.infer(joined(episodes))
             run.log({"charts/success_before_adapting": run.envs.solved.mean()})

@@ -7,7 +7,7 @@ template has no use for it, in the first of the scripts below that has.
 import re
 from pathlib import Path
 
-ORIGINALS = ["template.py", "mtsac_mt.py", "mtppo_mt.py", "rl2_transformer_ml.py"]
+ORIGINALS = ["template.py", "mtsac_mt.py", "mtppo_mt.py", "rl2_transformer_ml.py", "maml_trpo_ml.py"]
 BLOCK = re.compile(r"^ *# --- shared: ([^\n]+) ---\n.*?(?=^ *# --- |\Z)", re.DOTALL | re.MULTILINE)
 
 
