@@ -123,7 +123,7 @@ def test_finetuning_gets_a_column_and_wiped_memory_is_named(score, finished_meta
 
 def test_the_control_for_finetuning_rehearses_with_no_gradient_steps(score, finished_meta_rl, monkeypatch):
     updates = []
-    monkeypatch.setattr(rl2.Finetuner, "update", updates.append)
+    monkeypatch.setattr(rl2.Finetuner, "update", lambda tuner: updates.append(tuner))
     flags = finished_meta_rl, "--protocol", "official", "--split", "test", "--goals", 1, "--episode-length", 4
     assert score(*flags, "--rehearse").keys() == {"policy test", "rehearsed test"} and not updates
     assert "finetuned test" in score(*flags, "--finetune") and updates

@@ -142,7 +142,7 @@ def test_on_a_hidden_goal_it_succeeds_only_after_adapting(script, tmp_path, monk
     wrap_envs(monkeypatch, script, HiddenSide)
     flags = "--tasks reach-v3 --test-tasks --envs-per-task 10 --gamma 0 --no-whiten --eval-every 0 --num-workers 0 "
     if script is maml:
-        flags += "--total-timesteps 720"
+        flags += "--total-timesteps 720 --inner-lr 0.5"
     else:
         flags += "--total-timesteps 2400 --steps-per-update 6 --pairs-per-batch 10 --reward-scale 1 --learning-rate 3e-3 "
         flags += "--encoder-width 32 --critic-width 32 --actor-width 32 --buffer-size 2400"
