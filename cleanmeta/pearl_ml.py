@@ -98,7 +98,7 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["plain", "fast", "reference"] = "plain"  # sized for a CPU; with hand-made aids too; or as published
-    total_timesteps: Count = 2_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 3_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode; the agent adapts on this many steps of each episode
     envs_per_task: Many = 2  # pairs of each task in a round
     eval_every: CountOrZero = 1_000_000  # steps between evaluations; 0 for none but the final one
