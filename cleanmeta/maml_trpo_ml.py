@@ -97,9 +97,9 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["plain", "fast", "reference"] = "plain"  # sized for a CPU; with hand-made aids too; or as published
-    total_timesteps: Count = 3_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 2_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode; the agent adapts on this many steps of each episode
-    envs_per_task: Many = 2  # pairs of each task in a round
+    envs_per_task: Many = 1  # pairs of each task in a round
     eval_every: CountOrZero = 1_000_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 1  # goals per task in those evaluations
     protocol: Literal["official"] = "official"  # score 3 episodes without rewards, after adapting on 10 with them
@@ -128,7 +128,7 @@ class Args(Settings):
 
     # Data
     adapt_episodes: Few = 2  # episodes that each pair plays before its inner step, in training
-    outer_episodes: Few = 1  # episodes that it then plays with the adapted weights
+    outer_episodes: Few = 8  # episodes that it then plays with the adapted weights
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
@@ -139,14 +139,16 @@ class Args(Settings):
     action_std: Positive = 1.0  # the first standard deviation of the policy's Gaussian
 
     # Advantages
-    gamma: Discount = 0.99  # the discount per environment step
-    gae_lambda: Fraction = 0.95  # GAE's λ, per action
+    gamma: Discount = 0.97  # the discount per environment step
+    gae_lambda: Fraction = 0.8  # GAE's λ, per action
     bootstrap: bool = True  # at a time limit, count the last reward as going on for ever; otherwise returns end there
+    baseline_ridge: Positive = 1.0  # the linear baseline's ridge penalty; with less, it fits the luck of a few episodes
+    baseline_reward: bool = True  # the linear baseline also sees the previous reward
 
     # Updates
     inner_lr: NonNegative = 0.05  # the size of the inner gradient step; with 0 the method is plain TRPO
     first_order: bool = False  # leave out the second derivatives of the inner step
-    max_kl: Positive = 0.05  # the limit on the mean KL divergence by which an outer step changes the adapted policies
+    max_kl: Positive = 0.02  # the limit on the mean KL divergence by which an outer step changes the adapted policies
     cg_steps: Many = 10  # conjugate-gradient steps towards the natural gradient
     damping: Positive = 0.01  # added to the diagonal of the KL divergence's Hessian
     hessian_stride: Many = 5  # that Hessian is estimated from one in this many samples
@@ -158,17 +160,19 @@ NETWORK_SETTINGS = ["features", "whiten", "show_goal", "action_repeat", "width"]
 
 def preset_settings(args: Args, num_tasks: int) -> Record:
     """What a preset changes from the defaults above."""
-    settings: Record = dict(envs_per_task=math.ceil(20 / num_tasks), final_eval_goals=40 if num_tasks == 1 else 10)
+    settings: Record = dict(final_eval_goals=40 if num_tasks == 1 else 10)
+    if args.preset == "plain":
+        return settings | dict(envs_per_task=math.ceil(10 / num_tasks))
+    settings |= dict(envs_per_task=math.ceil(20 / num_tasks), baseline_ridge=1e-5, baseline_reward=False)
+    settings |= dict(whiten=False, hessian_stride=1)
     if args.preset == "reference":  # metaworld-algorithms' MAML-TRPO
         pairs = 10 if num_tasks == 1 else settings["envs_per_task"] * num_tasks
         settings |= dict(total_timesteps=2_000_000 * num_tasks, envs_per_task=pairs // num_tasks, final_eval_goals=40)
-        settings |= dict(adapt_episodes=10, outer_episodes=10, whiten=False, width=512, gae_lambda=1.0, bootstrap=False)
-        return settings | dict(inner_lr=0.1 / pairs, max_kl=0.01, damping=1e-5, hessian_stride=1)
-    if args.preset == "fast":
-        settings |= dict(episode_length=150, features="relative", whiten=False, action_repeat=5, hessian_stride=1)
-        settings |= dict(total_timesteps=600_000 if num_tasks == 1 else 3_000_000, gamma=0.95, gae_lambda=0.7)
-        settings |= dict(adapt_episodes=3, outer_episodes=2, inner_lr=0.3)
-    return settings
+        settings |= dict(adapt_episodes=10, outer_episodes=10, width=512, gamma=0.99, gae_lambda=1.0, bootstrap=False)
+        return settings | dict(inner_lr=0.1 / pairs, max_kl=0.01, damping=1e-5)
+    settings |= dict(episode_length=150, features="relative", action_repeat=5)
+    settings |= dict(total_timesteps=600_000 if num_tasks == 1 else 3_000_000, gamma=0.95, gae_lambda=0.7)
+    return settings | dict(adapt_episodes=3, outer_episodes=2, inner_lr=0.3, max_kl=0.05)
 
 
 def make_env(task: str, args: Args) -> gymnasium.Env:
@@ -413,9 +417,12 @@ def linear_baseline(episodes: Episodes, returns: Tensor, args: Args) -> Tensor:
     obs = episodes.obs[:, :, :-1].double().clamp(-10, 10)
     hundreds = torch.arange(obs.shape[2], device=obs.device).double() * args.action_repeat / 100
     cubic = torch.stack([hundreds**power for power in range(4)], 1).expand(*returns.shape, 4)
-    inputs = torch.cat([obs, obs.square(), cubic], 3) * episodes.played[..., None]
+    parts = [obs, obs.square(), cubic]
+    if args.baseline_reward:  # scaled up, so that the penalty spares it even where rewards are faint
+        parts.append(10 * F.pad(episodes.reward.double(), (1, -1))[..., None])
+    inputs = torch.cat(parts, 3) * episodes.played[..., None]
     inputs = inputs.flatten(1, 2)  # (pairs, samples, inputs)
-    ridge = 1e-5 * torch.eye(inputs.shape[2], dtype=obs.dtype, device=obs.device)
+    ridge = args.baseline_ridge * torch.eye(inputs.shape[2], dtype=obs.dtype, device=obs.device)
     coefficients = torch.linalg.solve(inputs.mT @ inputs + ridge, inputs.mT @ returns.flatten(1)[..., None])
     return (inputs @ coefficients).view_as(returns)
 

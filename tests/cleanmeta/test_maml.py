@@ -123,7 +123,7 @@ def test_gae_by_hand(monkeypatch):
 
 def test_each_pairs_baseline_fits_its_own_returns_and_skips_what_was_not_played():
     torch.manual_seed(0)
-    args = maml.Args(episode_length=30)
+    args = maml.Args(episode_length=30, baseline_ridge=1e-5)
     episodes = maml.blank_episodes(2, 3, 2, args)
     episodes.obs.normal_()
     episodes.played[:, :, :25] = 1
@@ -131,6 +131,16 @@ def test_each_pairs_baseline_fits_its_own_returns_and_skips_what_was_not_played(
     returns = torch.tensor([3, -5])[:, None, None] * first + second.square() + torch.arange(30) / 10
     fitted = maml.linear_baseline(episodes, returns + 99 * (1 - episodes.played), args)
     assert torch.allclose(fitted, returns * episodes.played, atol=1e-2)
+
+
+@pytest.mark.parametrize(("delay", "sees_rewards", "fits"), [(1, True, True), (1, False, False), (0, True, False)])
+def test_the_baseline_may_see_the_previous_reward_but_never_that_of_its_own_action(delay, sees_rewards, fits):
+    torch.manual_seed(0)
+    args = maml.Args(episode_length=100, baseline_reward=sees_rewards)
+    episodes = maml.blank_episodes(1, 3, 2, args)
+    episodes.reward[..., :-1], episodes.played[:] = torch.rand(3, 99), 1
+    returns = episodes.reward.double().roll(delay, 2)
+    assert torch.allclose(maml.linear_baseline(episodes, returns, args), returns, atol=0.01) == fits
 
 
 def test_advantages_are_standardised_within_each_pair():
