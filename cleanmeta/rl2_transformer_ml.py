@@ -443,13 +443,11 @@ class SequenceModel(nn.Module):
         self.state_size = args.memory_size + self.token_size
         self.standardise = args.features == "raw"
         self.embed, self.norm = mlp(self.token_size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
-        self.layers: Any = nn.ModuleList(self.make_layer(args) for _ in range(args.memory_layers))
+        layers = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "mamba": MambaLayer, "ff": FeedForwardLayer}
+        layer = TrialAttentionLayer if attends_to_trial(args) else layers[args.traj_encoder]
+        self.layers: Any = nn.ModuleList(layer(args) for _ in range(args.memory_layers))
         self.memory_shape = (args.memory_layers, *self.layers[0].memory_shape)  # type: ignore[misc]
         self.moments = nn.Buffer(torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, self.token_size))  # mean, mean square, count
-
-    def make_layer(self, args: Args) -> nn.Module:
-        layers = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "mamba": MambaLayer, "ff": FeedForwardLayer}
-        return TrialAttentionLayer(args) if attends_to_trial(args) else layers[args.traj_encoder](args)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         """`memory`, or a larger copy of it, fit for trials of `length` tokens."""
@@ -538,16 +536,14 @@ class TrialTransformer(SequenceModel):
     def __init__(self, args: Args) -> None:
         super().__init__(args)
         self.memory_shape = 0, self.token_size
-        self.first_column, self.has_blind_column = count_features(args), args.blind_trials > 0
+        self.flags = nn.Buffer(torch.tensor([count_features(args)] + ([-1] if args.blind_trials else [])), persistent=False)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
 
     def forward(self, tokens: Tensor, trial: Tensor, position: Tensor) -> Tensor:  # type: ignore[override]
         """The window `tokens` stands at `position` (batch, steps) in `trial` (batch, length, token)."""
-        unrewarded = trial[..., self.first_column]  # the reward beside a reset was earned somewhere else
-        if self.has_blind_column:
-            unrewarded = unrewarded + trial[..., -1]
+        unrewarded = trial[..., self.flags].sum(-1)  # blind, or beside a reset, whose reward was earned somewhere else
         return super().forward(tokens, self.scaled(trial), position, unrewarded)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
@@ -647,6 +643,21 @@ class Critics(nn.Module):
 
 def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
     return (0, 0) if network == "tasks" else None  # for --init-from: the dimension with an entry per task, and its offset
+
+
+# --- shared: warm start schedule ---
+def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
+    """The actor's share of its learning rate, and the weight of each task's penalty towards the parent's actions."""
+    args, filling_rounds = run.args, max(math.ceil(filling_steps / run.round_steps) - 1, 0)
+    rounds = max(run.env_steps // run.round_steps - filling_rounds, 0)
+    thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
+    weight = 0.5 ** (rounds / args.anchor_rounds) if args.anchor_rounds else 0.0
+    return float(thawed), torch.tensor([weight if name in run.parent_tasks else 0.0 for name in run.task_names])
+
+
+def set_rate(group: Record, rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
 
 
 # --- shared: episode store ---
@@ -1048,7 +1059,7 @@ class Agent:
         rows = np.asarray(env_mask, bool)
         self.steps[rows] = self.retries.total[rows] = self.retries.peak[rows] = 0
 
-    def _remember(self, obs: ndarray, due: ndarray) -> Tensor:
+    def _remember(self, obs: ndarray, due: ndarray, scored: bool) -> Tensor:
         """Adds a token to each trial that is `due` an action, and returns their states."""
         self.memory = self.model.with_room(self.memory, self.count.max() + 1)
         rows: Any = slice(None) if len(due) == len(obs) else due  # a slice spares a copy of the memory
@@ -1071,7 +1082,7 @@ class Agent:
         self.reset(np.zeros(len(obs), bool))  # checks the size of the batch
         due = np.flatnonzero(self.steps % self.args.action_repeat == 0)
         if len(due):
-            state = self._remember(obs[:, :size], due)
+            state = self._remember(obs[:, :size], due, scored)
             shift = torch.from_numpy((self.retries.best_shift if scored else self.retries.shift)[due])
             shifted = state + F.pad(shift, (0, self.model.token_size))
             self.actions[due] = self._choose(state, shifted, due, scored).numpy()
@@ -1086,6 +1097,7 @@ class Agent:
         """Reports the outcome of the last call's actions."""
         self.rewards += timestep.reward
         self.held += 1
+        self.terminated = np.array(timestep.terminated)
         self.retries.add(np.asarray(timestep.reward))
         ended = np.logical_or(timestep.terminated, timestep.truncated)
         for row in np.flatnonzero(ended).tolist():
@@ -1121,9 +1133,8 @@ class Finetuner(Learner):
         self.model = nn.Identity()  # the sequence model stays as it is, so batches hold its states in place of tokens
         self.actor.load_state_dict(weights["actor"])
         self.critics.load_state_dict(weights["critics"])
-        self.best_actor = copy.deepcopy(self.actor)
-        self.played: list[SimpleNamespace] = []  # one for each action
-        self.needs_updates = False  # before the next episode
+        self.episodes: list[list[SimpleNamespace]] = []  # each has a record of every action
+        self.route: list[SimpleNamespace] = []  # the records whose actor, shift and noise this episode takes over
 
     def sample(self) -> Batch:
         state, *others = self.columns
@@ -1133,88 +1144,77 @@ class Finetuner(Learner):
         return Batch(state[index], action, reward, terminated, valid, torch.zeros_like(start[:, 0]))
 
     def learn(self) -> None:
-        state, action = torch.stack([each.state for each in self.played]), torch.stack([each.action for each in self.played])
-        reward = torch.tensor([each.reward / max(each.held, 1) for each in self.played])
-        terminated = torch.tensor([each.terminal for each in self.played])
-        valid = terminated | ~torch.tensor([each.first for each in self.played[1:]] + [True])  # as in `Replay.sample`
-        self.columns = state.float(), action.float(), shaped_reward(reward, self.args), terminated.float(), valid.float()
+        played = [each for episode in self.episodes for each in episode]
+        state, action = torch.stack([each.state for each in played]), torch.stack([each.action for each in played])
+        reward, terminated = torch.tensor([(each.reward, each.terminal) for each in played], dtype=torch.float32).T
+        valid = (terminated > 0) | torch.tensor([each is not episode[-1] for episode in self.episodes for each in episode])
+        self.columns = state.float(), action.float(), shaped_reward(reward, self.args), terminated, valid.float()
         with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no row depends on another, or on the caller
             torch.default_generator.manual_seed(self.updates)
             for _ in range(self.args.finetune_updates):
                 self.update()
 
+    def plan_route(self, scored: bool) -> None:
+        """A scored episode follows the best one. Every second other follows it nearly to its peak, and explores from there."""
+        rewards = [np.array([each.reward for each in episode]) for episode in self.episodes]
+        best = np.argmax([9 * each.max() + each.mean() for each in rewards])  # success at any step counts
+        gains = rewards[best] - rewards[best][0]
+        followed = 0 if len(rewards) % 2 else min(int(np.argmax(gains >= 0.9 * gains.max())), len(gains) // 2)
+        self.route = self.episodes[best] if scored else self.episodes[best][:followed]
+
 
 class FinetuningAgent(Agent):
-    """Also learns from each trial's own episodes, and in scored ones uses the actor that earned the most."""
+    """Also learns from each trial's own episodes, and returns to the best of them."""
 
     def init(self, rows: int = 0) -> None:
         super().init(rows)
-        self.tuners = [Finetuner(self.model, self.weights, self.args) for _ in range(rows)]
-        self.after_first: dict[int, tuple[Tensor, Any, int]] = {}  # by row: memory, history and count
+        self.tuners: list = [Finetuner(self.model, self.weights, self.args) for _ in range(rows)]
 
-    def reset(self, env_mask: ndarray) -> None:
-        super().reset(env_mask)  # later episodes rehearse a scored one, so each starts from the first one's memory
-        for row in self.after_first.keys() & np.flatnonzero(env_mask).tolist():
-            memory, self.history[row], self.count[row] = self.after_first[row]
+    def _begin_episode(self, row: int, tuner: Any, scored: bool) -> None:
+        if tuner.episodes:
+            tuner.plan_route(scored)
+            if not scored and self.retries.best_score[row] < GOOD_ENOUGH:
+                tuner.learn()
+        if tuner.route:  # back to the memory with which its episode began
+            memory, self.history[row], self.count[row] = tuner.route[0].start
             self.memory[row, : len(memory)] = memory
-            self.actions[row] = 0
+        tuner.start = self.memory[row].clone(), self.history[row].copy(), self.count[row]
+        tuner.acting = copy.deepcopy(tuner.actor)
+        if not scored:
+            tuner.episodes.append([])
+        self.actions[row] = self.rewards[row] = self.held[row] = 0
+
+    def _remember(self, obs: ndarray, due: ndarray, scored: bool) -> Tensor:
+        self.obs = obs[:, : GOAL.start].copy()
+        for row in due:
+            tuner, route = self.tuners[row], self.tuners[row].route
+            if self.held[row] and tuner.episodes:  # the last action's outcome; steps that a termination cuts off earn 0
+                last, cut = tuner.episodes[-1][-1], bool(self.terminated[row])
+                last.reward, last.terminal = self.rewards[row] / (self.args.action_repeat if cut else self.held[row]), cut
+            if self.steps[row] == 0:
+                self._begin_episode(row, tuner, scored)
+            elif scored and len(route) > 1:  # it gives no rewards, so take the one that came with the nearest observation
+                nearest = np.abs([each.obs for each in route[1:]] - self.obs[row]).sum(1).argmin()
+                self.rewards[row], self.held[row] = route[nearest].reward, 1
+        return super()._remember(obs, due, scored)
 
     def _choose(self, state: Tensor, shifted: Tensor, rows: ndarray, scored: bool) -> Tensor:
         actions = []
-        for row, plain, inputs in zip(rows, state, shifted.float(), strict=True):
-            tuner, first = self.tuners[row], bool(self.steps[row] == 0)
-            if first and not scored and tuner.needs_updates:
-                tuner.learn()
-            episode = self.retries.best_episode[row] if scored else self.retries.episodes[row]
-            noise = self.noise[(self.count[row] + 97 * episode) % len(self.noise)]  # each rehearsal has its own stretch
-            action = (tuner.best_actor if scored else tuner.actor)(inputs).sample(noise)[0][-1].detach()
+        for row, plain, shift in zip(rows, state, shifted - state, strict=True):
+            tuner, index = self.tuners[row], self.steps[row] // self.args.action_repeat
+            noise = self.noise[(self.count[row] + 97 * self.retries.episodes[row]) % len(self.noise)]  # anew after a route
+            actor, shift, noise = tuner.route[index].choice if index < len(tuner.route) else (tuner.acting, shift, noise)
+            actions.append(actor((plain + shift).float()).sample(noise)[0][-1].detach())
             if not scored:
-                tuner.played.append(SimpleNamespace(state=plain, action=action, first=first, reward=0, held=0, terminal=False))
-            actions.append(action)
+                record = dict(start=tuner.start, obs=self.obs[row], state=plain, choice=(actor, shift, noise))
+                tuner.episodes[-1].append(SimpleNamespace(**record, action=actions[-1], reward=0.0, terminal=False))
         return torch.stack(actions)
-
-    def step(self, timestep: Any) -> None:
-        super().step(timestep)
-        ended = np.logical_or(timestep.terminated, timestep.truncated)
-        for row, tuner in enumerate(self.tuners):
-            if tuner.played:
-                last = tuner.played[-1]
-                last.reward += float(timestep.reward[row])
-                last.terminal = bool(timestep.terminated[row])
-                last.held = self.args.action_repeat if last.terminal else last.held + 1  # steps that were cut off earn 0
-            if ended[row]:
-                tuner.needs_updates = self.retries.best_score[row] < GOOD_ENOUGH
-                if self.retries.best_episode[row] == self.retries.episodes[row] - 1:
-                    tuner.best_actor = copy.deepcopy(tuner.actor)
-                if row not in self.after_first:
-                    self.after_first[row] = self.memory[row].clone(), self.history[row].copy(), self.count[row]
-                    self.retries.best_score[row] = -np.inf  # it saw its rewards, so it is no guide to a scored episode
-        self.reset(ended)
-        self.rewards[list(self.after_first)] = self.held[list(self.after_first)] = 0  # only updates see a rehearsal's rewards
 
 
 def make_agent(weights: Record, args: Args, finetune: bool = False, **settings: Any) -> Agent:
     if finetune and "critics" not in weights:
         raise Refusal("fine-tuning needs the critics, which this policy.pt lacks; use a run that has them, or train one")
     return FinetuningAgent(weights, args.model_copy(update=settings)) if finetune else Agent(weights, args)
-
-
-# --- shared: warm start schedule ---
-def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
-    """The actor's share of its learning rate, and the weight of each task's penalty towards the parent's actions."""
-    args, filling_rounds = run.args, max(math.ceil(filling_steps / run.round_steps) - 1, 0)
-    rounds = max(run.env_steps // run.round_steps - filling_rounds, 0)
-    thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
-    weight = 0.5 ** (rounds / args.anchor_rounds) if args.anchor_rounds else 0.0
-    return float(thawed), torch.tensor([weight if name in run.parent_tasks else 0.0 for name in run.task_names])
-
-
-def set_rate(group: Record, rate: float) -> None:
-    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
-    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
-
-
-# --- end ---
 
 
 def check_returns(run: "Run", trials: Tensors, critics: Critics) -> None:

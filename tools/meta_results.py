@@ -11,7 +11,9 @@ from benchmark.reporting.summaries import by_seed, official_table, task_table
 from .published_runs import load, millions, minutes
 
 SUITES = "ml10", "ml45"
-BASELINES = {"maml_trpo_ml/ml1-reach-v3": "ML1 reach, MAML-TRPO, fast", "pearl_ml/ml1-reach-v3": "ML1 reach, PEARL, fast"}
+METHODS = {"pearl_ml": "PEARL", "maml_trpo_ml": "MAML-TRPO"}
+BASELINES = {f"{script}/plain-ml10": f"ML10, {method}, plain" for script, method in METHODS.items()}
+BASELINES |= {f"{script}/ml1-reach-v3": f"ML1 reach, {method}, fast" for script, method in METHODS.items()}
 RECIPES = {
     "ml1-reach-v3": "ML1 reach, default",
     "ff/ml1-reach-v3": "ML1 reach, feed-forward",

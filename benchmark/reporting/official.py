@@ -13,8 +13,8 @@ OFFICIAL = r"meta-rl/(\d+)-goals/500-steps/last-3-of-{}-episodes/scored-without-
 AGENTS = {  # evaluate.py's name for each, and its protocol
     "adapted": ("policy", OFFICIAL.format(13)),
     "no adaptation": ("policy", OFFICIAL.format("1?3") + "/memory-wiped"),
-    "best of 9 rehearsals": ("rehearsed", OFFICIAL.format(13)),
-    "best of 9 rehearsals, with gradient steps": ("finetuned", OFFICIAL.format(13)),
+    "best rehearsal": ("rehearsed", OFFICIAL.format(13)),
+    "best rehearsal, with gradient steps": ("finetuned", OFFICIAL.format(13)),
 }
 
 

@@ -208,7 +208,7 @@ def test_recall_finds_the_best_reward_among_thirteen_episodes_and_skips_tokens_w
     layer, recalled = model.layers[0], []
     trial = 0.9 * layer.reward_axis.expand(1, length, -1).clone()
     trial[0, 5] = layer.reward_axis + torch.eye(45)[0]  # the best, marked by its first number
-    trial[0, 900] = 2 * layer.reward_axis + torch.eye(45)[model.first_column if flag == "first" else -1]
+    trial[0, 900] = 2 * layer.reward_axis + torch.eye(45)[rl2.count_features(small()) if flag == "first" else -1]
     layer.output.register_forward_pre_hook(lambda module, inputs: recalled.append(inputs[0].view(8, 45)))
     model(trial[:, -1:], trial, torch.tensor([[length - 1]]))
     assert recalled[0][-1, 0] > 0.99 and not recalled[0][:4, 0].any()

@@ -242,23 +242,49 @@ def test_the_agent_ignores_the_goal_the_other_rows_and_earlier_trials(finished_m
     assert torch.equal(torch.get_rng_state(), random_state)
 
 
-@torch.no_grad()
-def test_finetuning_scores_with_the_best_rehearsals_weights_in_closed_loop(finished_meta_rl):
-    agent, obs = quick_agent(finished_meta_rl, finetune=True), np.random.default_rng(0).random((9, 2, 39))
-    rewards = np.repeat([[8.0, 8], [1, 5], [5, 1], [2, 2]], 9, axis=0)  # by episode and row
-    ends = np.repeat(np.arange(36)[:, None] % 9 == 8, 2, axis=1)
-    rehearsed = play(agent, np.tile(obs, (4, 1, 1)), rewards, ends).reshape(4, 9, 2, 4)
-    assert [tuner.updates for tuner in agent.tuners] == [12, 12]
-    assert not torch.equal(*(tuner.actor.net[0].weight for tuner in agent.tuners))
+def rehearse(agent, rewards):
+    """Episodes that all show the same observations, with `rewards` (episode, step, row). Returns those, and the actions."""
+    episodes, steps, rows = rewards.shape
+    obs = np.random.default_rng(0).random((steps, rows, 39))
+    ends = np.repeat(np.arange(episodes * steps)[:, None] % steps == steps - 1, rows, axis=1)
+    actions = play(agent, np.tile(obs, (episodes, 1, 1)), rewards.reshape(-1, rows), ends)
+    return obs, actions.reshape(episodes, steps, rows, 4)
 
-    def scored(episode):
-        agent.reset(np.ones(2, bool))
-        return np.array([agent.eval_action(step_obs) for step_obs in episode])
 
+def scored_actions(agent, obs):
     agent.adapt()
+    agent.reset(np.ones(obs.shape[1], bool))
+    return np.array([agent.eval_action(step_obs) for step_obs in obs])
+
+
+@pytest.mark.parametrize("best", range(5))
+@torch.no_grad()
+def test_a_scored_episode_repeats_the_one_with_the_highest_peak_in_closed_loop(finished_meta_rl, best):
+    agent, rewards = quick_agent(finished_meta_rl, finetune=True), 3 + np.random.default_rng(best).random((5, 12, 2))
+    rewards[best, :, 0] = [1] * 6 + [6] * 3 + [2] * 3  # its mean is the lowest
+    rewards[4 - best, :, 1] += 2
+    obs, rehearsed = rehearse(agent, rewards)
+    assert not torch.equal(*(tuner.actor.net[0].weight for tuner in agent.tuners))
+    expected = np.stack([rehearsed[best, :, 0], rehearsed[4 - best, :, 1]], 1)
     for _ in range(2):
-        assert np.array_equal(scored(obs), np.stack([rehearsed[2, :, 0], rehearsed[1, :, 1]], 1))
-    assert not np.allclose(scored(obs + 0.01), scored(obs))
+        assert np.array_equal(scored_actions(agent, obs), expected)
+    obs[3] += 0.01
+    moved = (scored_actions(agent, obs) != expected).all((1, 2))
+    assert moved.tolist() == [False] * 3 + [True] * 9  # it reacts at once, and later from its memory
+
+
+@pytest.mark.parametrize(("peak", "followed"), [(1, 1), (2, 2), (5, 3)])
+def test_every_second_rehearsal_follows_the_best_to_its_peak_or_for_half_its_length(finished_meta_rl, peak, followed):
+    rewards = np.ones((4, 6, 1))
+    rewards[0, peak] = 5
+    _, actions = rehearse(quick_agent(finished_meta_rl, finetune=True), rewards.repeat(3, axis=1))
+    assert (actions[1:, ::3] == actions[0, ::3]).all((2, 3)).sum(1).tolist() == [0, followed, 0]
+
+
+def test_with_no_episodes_the_finetuning_agent_acts_unadapted(finished_meta_rl):
+    obs = np.random.default_rng(0).random((9, 2, 39))
+    plain, tuned = (scored_actions(quick_agent(finished_meta_rl, finetune), obs) for finetune in (False, True))
+    assert np.allclose(plain, tuned, atol=1e-5)
 
 
 def test_finetuning_leaves_a_solved_trial_alone_and_needs_the_critics(finished_meta_rl):
