@@ -1155,7 +1155,7 @@ class Finetuner(Learner):
                 self.update()
 
     def plan_route(self, scored: bool) -> None:
-        """A scored episode follows the best one. Every second other follows it nearly to its peak, and explores from there."""
+        """A scored episode follows the best rehearsal. Alternate rehearsals follow it nearly to its peak, then explore."""
         rewards = [np.array([each.reward for each in episode]) for episode in self.episodes]
         best = np.argmax([9 * each.max() + each.mean() for each in rewards])  # success at any step counts
         gains = rewards[best] - rewards[best][0]
@@ -1175,7 +1175,7 @@ class FinetuningAgent(Agent):
             tuner.plan_route(scored)
             if not scored and self.retries.best_score[row] < GOOD_ENOUGH:
                 tuner.learn()
-        if tuner.route:  # back to the memory with which its episode began
+        if tuner.route:  # restore the memory with which the best rehearsal began
             memory, self.history[row], self.count[row] = tuner.route[0].start
             self.memory[row, : len(memory)] = memory
         tuner.start = self.memory[row].clone(), self.history[row].copy(), self.count[row]
@@ -1193,7 +1193,7 @@ class FinetuningAgent(Agent):
                 last.reward, last.terminal = self.rewards[row] / (self.args.action_repeat if cut else self.held[row]), cut
             if self.steps[row] == 0:
                 self._begin_episode(row, tuner, scored)
-            elif scored and len(route) > 1:  # it gives no rewards, so take the one that came with the nearest observation
+            elif scored and len(route) > 1:  # no reward is given, so take that of the route's nearest observation
                 nearest = np.abs([each.obs for each in route[1:]] - self.obs[row]).sum(1).argmin()
                 self.rewards[row], self.held[row] = route[nearest].reward, 1
         return super()._remember(obs, due, scored)
@@ -1202,7 +1202,7 @@ class FinetuningAgent(Agent):
         actions = []
         for row, plain, shift in zip(rows, state, shifted - state, strict=True):
             tuner, index = self.tuners[row], self.steps[row] // self.args.action_repeat
-            noise = self.noise[(self.count[row] + 97 * self.retries.episodes[row]) % len(self.noise)]  # anew after a route
+            noise = self.noise[(self.count[row] + 97 * self.retries.episodes[row]) % len(self.noise)]  # 97: a new stretch
             actor, shift, noise = tuner.route[index].choice if index < len(tuner.route) else (tuner.acting, shift, noise)
             actions.append(actor((plain + shift).float()).sample(noise)[0][-1].detach())
             if not scored:
