@@ -202,8 +202,9 @@ def preset_settings(args: Args, num_tasks: int) -> Record:
         settings |= dict(batch_size=24, steps_per_update=12, policy_frequency=1, tau=0.003)
         return settings | dict(learning_rate=5e-4, warmup_updates=500, weight_decay=1e-3, max_grad_norm=2.0, alpha=0.0)
     if args.preset == "plain":  # the published environment and evaluation, with a learner sized for a CPU
-        settings = no_aids | dict(protocol="official", final_eval_goals=10, eval_every=1_000_000, eval_goals=1, k=2)
-        return settings | dict(envs_per_task=math.ceil(10 / num_tasks), max_seq_len=16, n_step=5, batch_size=20)
+        settings = no_aids | dict(protocol="official", final_eval_goals=10, eval_every=2_500_000, eval_goals=1, k=2)
+        settings |= dict(total_timesteps=5_000_000, envs_per_task=math.ceil(20 / num_tasks), bins="log", gammas=(0.98,))
+        return settings | dict(attention_heads=2, max_seq_len=8, n_step=4, batch_size=30)
     if num_tasks > 10:
         sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
         return dict(total_timesteps=7_000_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
