@@ -844,7 +844,7 @@ class Learner(nn.Module):
             group["lr"] = torch.zeros((), device=device)
         self.losses = accelerated(self._losses, args, device)
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.steps: Sequence[Callable] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.update_critics, self.update_all = (CudaGraphed(step) if graphed else step for step in steps)
         self.updates = 0
         self.thawed, self.anchors = 1.0, torch.zeros(num_tasks, device=device)  # see `warm_start_schedule`
         self.latest = torch.zeros(4, device=device)  # figures to log; read once a round, because reading waits for the GPU
@@ -900,8 +900,7 @@ class Learner(nn.Module):
         rate = self.args.learning_rate * min(1, self.updates / self.args.warmup_updates)
         for group, share in zip(self.optimizer.param_groups, (self.thawed, 1, self.thawed), strict=True):
             set_rate(group, share * rate)
-        update_critics, update_all = self.steps
-        update = update_critics if self.updates % self.args.policy_frequency else update_all
+        update = self.update_critics if self.updates % self.args.policy_frequency else self.update_all
         update()
 
     def metrics(self) -> Record:
