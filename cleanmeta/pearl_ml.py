@@ -545,15 +545,14 @@ class Learner(nn.Module):
         self.critic_losses = accelerated(self._critic_losses, args, device)
         self.actor_loss = accelerated(actor_loss, args, device)
         steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.steps: Sequence[Callable] = [CudaGraphed(step) for step in steps] if graphed else steps
+        self.update_critics, self.update_all = (CudaGraphed(step) if graphed else step for step in steps)
         self.latest = torch.zeros(5, device=device)  # figures to log; read once a round, because reading waits for the GPU
 
     def update(self) -> None:
         if not self.updates:  # --init-from may have replaced the critics
             self.targets.load_state_dict(self.critics.state_dict())
         self.updates += 1
-        update_critics, update_all = self.steps
-        update = update_critics if self.updates % self.args.policy_frequency else update_all
+        update = self.update_critics if self.updates % self.args.policy_frequency else self.update_all
         update()
 
     def _critic_losses(self, context: Episodes, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
@@ -625,8 +624,9 @@ def visit_pairs(run: "Run", learner: Learner, learning: bool) -> Tensors:
     """Plays a new pair in every environment, and learns while the workers simulate. Returns those visits."""
 
     def learn() -> None:
-        for _ in updates_due(run, args.steps_per_update) if learning else ():
-            learner.update()
+        if learning:
+            for _ in updates_due(run, args.steps_per_update):
+                learner.update()
 
     args, episodes = run.args, []
     task_ids = np.arange(run.num_envs) // args.envs_per_task
