@@ -1227,7 +1227,7 @@ class VectorEnv:
         self.simulator, self.poll = simulator, poll
         self.env_steps, self.waited_seconds = 0, 0.0
         self.workers: dict = {}  # the processes, by our end of their pipes
-        context: Any = mp.get_context(mp.get_start_method(allow_none=True) or ("fork" if sys.platform == "linux" else None))
+        context: Any = mp.get_context("fork" if sys.platform == "linux" and mp.get_start_method(True) != "spawn" else "spawn")
         for _ in range(num_workers):
             ours, theirs = context.Pipe()
             worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)

@@ -13,6 +13,7 @@ import tarfile
 from pathlib import Path
 
 import filelock
+import mujoco
 import pytest
 import torch
 from helpers import ROOT, call, contents, read_config, read_evals
@@ -79,6 +80,8 @@ def released_script(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("name", CONTINUABLE)
 def test_an_upgraded_run_resumes_to_what_its_release_would_have_trained(tmp_path, released_script, name):
+    if name.startswith("format1") and hasattr(mujoco.MjSpec, "delete"):
+        pytest.skip("that release's own script, which gives the expected run, fails on this newer MuJoCo")
     theirs = copy_of(name, tmp_path / "theirs")
     budget = 2 * read_config(theirs)["total_timesteps"]
     expected = resume(released_script(name), theirs, "--config", theirs / "config.json", "--total-timesteps", budget)

@@ -1,5 +1,6 @@
 """Machines other than this one: a GPU, and what macOS and Windows lack."""
 
+import multiprocessing
 import os
 import subprocess
 import sys
@@ -7,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from helpers import ROOT, TINY, every_extendable_script, learned, train_with
+from helpers import ROOT, TINY, every_extendable_script, learned, sac, train, train_with
 from pretend_gpu import CUDA, PretendGpu, on_gpu, tensors
 
 
@@ -81,3 +82,15 @@ def test_without_unixs_names_every_script_imports_and_spawned_workers_give_the_s
 def test_a_spawned_worker_refuses_an_environment_that_it_cannot_rebuild(tmp_path):
     done = run_elsewhere(tmp_path, inside_the_guard=True)
     assert done.returncode == 1 and "imports another make_env" in done.stderr
+
+
+def test_linux_forks_its_workers_though_python_defaults_to_a_fork_server(finished, tmp_path, monkeypatch):
+    """From Python 3.14 on, any library's use of multiprocessing fixes that default."""
+    monkeypatch.setattr(sac, "make_env", lambda task, args: sac.lean_env(task))  # only a fork can carry this
+    usual = multiprocessing.get_start_method(allow_none=True)
+    multiprocessing.set_start_method("forkserver", force=True)
+    try:
+        train(tmp_path, "--num-workers", 1)
+    finally:
+        multiprocessing.set_start_method(usual, force=True)
+    assert learned(tmp_path) == learned(finished)
