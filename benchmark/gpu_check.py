@@ -17,9 +17,9 @@ from .common.errors import command
 from .common.flags import parse_flags
 from .common.scripts import BUNDLED
 from .common.tables import Table
-from .timing.training import ROOT, train, watch
+from .timing.training import train, watch
 
-TIME_LIMIT = 360  # seconds for any one row
+TIME_LIMIT = 1800  # seconds for any one row
 STEPS = 24_000  # every script has begun to learn by then
 
 
@@ -42,8 +42,6 @@ def checks(device: str) -> list[tuple]:
     """Those that can run at the same time, the slowest first."""
     found: list[tuple] = []
     if device == "cuda":
-        files = [path for path in sorted(ROOT.glob("tests/**/test_*.py")) if b"\ndef test_cuda" in path.read_bytes()]
-        found += [(f"CUDA tests of {path.name}", watch, ["-m", "pytest", "-q", "-k", "test_cuda", path]) for path in files]
         found.append(training("rl2_transformer_ml", device, "--compile --context window --max-seq-len 256"))
         found.append(training("rl2_transformer_ml", device, "--compile --traj-encoder rnn"))
     modes = ["--compile --amp", "--compile", "--amp", ""] if device == "cuda" else ["--compile --amp", ""]
@@ -60,11 +58,13 @@ def training(script: str, device: str, mode: str) -> tuple:
 @command
 def main() -> int:
     parse_flags(Options, sys.argv[1:])
-    device, cores = "cuda" if torch.cuda.is_available() else "cpu", joblib.cpu_count()
+    device, cores = "cuda" if torch.cuda.is_available() else "cpu", min(joblib.cpu_count(), 16)
     path = Path("runs", time.strftime("gpu-check-%Y%m%d-%H%M%S.md"))
     path.parent.mkdir(exist_ok=True)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")  # the checks already fill the cores
-    rows = joblib.Parallel(cores, prefer="threads")(joblib.delayed(check)(*each) for each in checks(device))
+    tests = ["-m", "pytest", "-q", "tests/cleanmeta", "-k", "test_cuda", "--numprocesses", cores, "--dist", "worksteal"]
+    rows = [check("The CUDA tests", watch, tests)] if device == "cuda" else []
+    rows += joblib.Parallel(cores, prefer="threads")(joblib.delayed(check)(*each) for each in checks(device))
     for workers in [count for count in (0, 1, 3, 7, 15) if count < cores]:  # one at a time, because these are timed
         arguments = [BUNDLED["mtsac_mt"], "--total-timesteps", 2 * STEPS, "--device", device, "--num-workers", workers]
         rows.append(check(f"mtsac_mt.py --num-workers {workers}", train, arguments, "{:,.0f} steps/s"))

@@ -134,7 +134,7 @@ def test_gpu_check_writes_every_row_though_one_fails(monkeypatch, tmp_path, gpu)
     assert table.count("failed") == 1 and "| template.py --compile --amp | failed | its cause |" in table
     assert all(f"| {script}.py | passed |" in table for script in BUNDLED)
     assert table.count("1,234 steps/s") == (5 if gpu else 2)
-    assert ("CUDA tests of test_variants.py" in table) == ("template.py --amp" in table) == gpu
+    assert ("The CUDA tests" in table) == ("template.py --amp" in table) == gpu
 
 
 def test_the_tools_import_print_and_launch_without_posix_names_or_utf8(tmp_path):
