@@ -54,6 +54,12 @@ def outcome(folder):
     return learned(folder), [row | {"wall_seconds": 0} for row in read_evals(folder)], curves
 
 
+def workers_of(process):
+    """Its forks. From Python 3.14 on, multiprocessing's resource tracker is a child too."""
+    parent = psutil.Process(process.pid)
+    return [child for child in parent.children() if child.cmdline() == parent.cmdline()]
+
+
 def has_evaluated(folder):
     return lambda: (folder / "evals.jsonl").exists() and len(read_evals(folder)) >= 2
 
@@ -126,7 +132,7 @@ def test_resuming_after_a_signal(tmp_path, unsignalled, number):
     seconds = 0.1 if number == signal.SIGKILL else 999
     process = start(tmp_path, *INTERRUPTIBLE, "--checkpoint-seconds", seconds, start_new_session=True)
     wait_for(has_evaluated(tmp_path))
-    workers = psutil.Process(process.pid).children()
+    workers = workers_of(process)
     os.kill(process.pid, number) if number == signal.SIGKILL else os.killpg(process.pid, number)
     output = process.communicate(timeout=60)[0]  # returns only when the workers, too, have closed the pipe
     assert not any(
@@ -158,7 +164,7 @@ def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
         wait_for(has_evaluated(tmp_path))
         with pytest.raises(sac.Refusal, match="is in use"):
             train(tmp_path, "--total-timesteps", "1e7")
-        psutil.Process(process.pid).children()[0].kill()
+        workers_of(process)[0].kill()
         output = process.communicate(timeout=60)[0]
     finally:
         process.kill()
@@ -169,7 +175,7 @@ def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
 def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
     process = start(tmp_path, "--total-timesteps", "1e7", "--num-workers", 1)
     wait_for(has_evaluated(tmp_path))
-    (worker,) = psutil.Process(process.pid).children()
+    (worker,) = workers_of(process)
     try:
         worker.suspend()
         process.terminate()
