@@ -503,10 +503,10 @@ def test_bad_flags(monkeypatch, capsys, tmp_path, flags, message):
 
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
     """A random policy never opens the window."""
-    flags = "--benchmark window-open-v3 --total-timesteps 24000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
+    flags = "--benchmark window-open-v3 --total-timesteps 48000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
     result = ppo.train(
         ppo.parse_args([*flags.split(), "--eval-episode-length=150", "--num-workers=0", "--run-dir", str(tmp_path)])
     )
-    assert result["success"] >= 0.3  # the run differs between CPUs
+    assert result["success"] >= 0.5  # the run differs between CPUs and versions
     score = score_on_stock_metaworld(ppo.load_agent(tmp_path), "window-open-v3")
     assert score == pytest.approx((result["success"], result["return"]), abs=0.01)
