@@ -71,11 +71,15 @@ def test_the_report_has_the_metrics_and_leaves_transfer_empty(trained, tmp_path)
     assert (tmp_path / "cw-custom-tasks.png").exists()
 
 
+def shaded(axes):
+    return sorted(tuple(patch.get_path().get_extents(patch.get_patch_transform()).intervalx) for patch in axes.patches)
+
+
 def test_the_figure_marks_where_each_task_was_trained(trained, tmp_path):
     change_result(shutil.copytree(trained / "l2", tmp_path / "run"), learning_curves=[[0.25, 0], [0.5, 0], [0.75, 0]])
     reach, push = figures.per_task_figure(group_runs(find_runs([tmp_path]))).axes
-    assert sorted((patch.get_x(), patch.get_width()) for patch in reach.patches) == [(0, 40), (80, 40)]
-    assert [(patch.get_x(), patch.get_width()) for patch in push.patches] == [(40, 40)]
+    assert shaded(reach) == [(0, 40), (80, 120)]
+    assert shaded(push) == [(40, 80)]
     assert {(20, 25), (100, 75)} <= set(map(tuple, reach.lines[0].get_xydata()))
 
 
