@@ -506,6 +506,7 @@ class TrialAttentionLayer(nn.Module):
         self.log_greed = nn.Parameter(torch.linspace(math.log(10), math.log(300), heads - heads // 2))
         reward_column = count_features(args) + 1 + ACTION_DIM + (1 if args.features == "relative" else 0)
         self.reward_axis = nn.Buffer(torch.eye(size)[reward_column], persistent=False)
+        self.flags = nn.Buffer(torch.tensor([count_features(args)] + ([-1] if args.blind_trials else [])), persistent=False)
 
     def look_back(self, query: Tensor, trial: Tensor, position: Tensor) -> Tensor:
         """Each head has its own linear penalty on distance, as in ALiBi."""
@@ -515,41 +516,40 @@ class TrialAttentionLayer(nn.Module):
         hidden = (distance < 0) | (distance >= self.recent_tokens) | (index < 0)[:, None, None]
         return attend(query, recent, (-self.slopes[:, None] * distance).masked_fill(hidden, -math.inf))
 
-    def recall(self, query: Tensor, trial: Tensor, position: Tensor, unrewarded: Tensor) -> Tensor:
+    def recall(self, query: Tensor, trial: Tensor, position: Tensor) -> Tensor:
         """Distance plays no part. Tokens that came with no reward count only while there are no others."""
+        unrewarded = (trial[..., self.flags] > 0).sum(-1)  # blind, or beside a reset; standardising keeps a set flag above 0
         sharpness = (position + 2).to(trial.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
         query = (query + self.log_greed.exp()[:, None] * self.reward_axis) * sharpness[:, :, None, None]
         future = torch.arange(trial.shape[1], device=trial.device) > position[:, :, None]  # (batch, steps, keys)
         return attend(query, trial, torch.where(future, -math.inf, -1e4 * unrewarded[:, None])[:, :, None])
 
-    def forward(self, x: Tensor, trial: Tensor, position: Tensor, unrewarded: Tensor) -> Tensor:
+    def forward(self, x: Tensor, trial: Tensor, position: Tensor) -> Tensor:
         size = trial.shape[-1]
         query = self.query(x).unflatten(-1, (-1, size)).to(trial.dtype) / math.sqrt(size)  # (batch, steps, heads, token)
         near, far = query.split([len(self.slopes), len(self.log_greed)], 2)
         with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # bfloat16 cannot tell close rewards apart
-            mixed = torch.cat([self.look_back(near, trial, position), self.recall(far, trial, position, unrewarded)], 2)
+            mixed = torch.cat([self.look_back(near, trial, position), self.recall(far, trial, position)], 2)
         return self.feed_forward(x + self.output(mixed.flatten(2)))
 
 
 class TrialTransformer(SequenceModel):
-    """Its context is the trial so far, in learning as in acting. Its memory is the trial's tokens."""
+    """Its context is the trial so far, in learning as in acting. Its memory is the trial's standardised tokens."""
 
     def __init__(self, args: Args) -> None:
         super().__init__(args)
         self.memory_shape = 0, self.token_size
-        self.flags = nn.Buffer(torch.tensor([count_features(args)] + ([-1] if args.blind_trials else [])), persistent=False)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
 
     def forward(self, tokens: Tensor, trial: Tensor, position: Tensor) -> Tensor:  # type: ignore[override]
         """The window `tokens` stands at `position` (batch, steps) in `trial` (batch, length, token)."""
-        unrewarded = trial[..., self.flags].sum(-1)  # blind, or beside a reset, whose reward was earned somewhere else
-        return super().forward(tokens, self.scaled(trial), position, unrewarded)
+        return super().forward(tokens, self.scaled(trial), position)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        memory[torch.arange(len(tokens), device=tokens.device), count] = tokens
-        return self(tokens[:, None], memory[:, : int(count.max()) + 1], count[:, None])[:, 0]
+        memory[torch.arange(len(tokens), device=tokens.device), count] = self.scaled(tokens)
+        return super().forward(tokens[:, None], memory[:, : int(count.max()) + 1], count[:, None])[:, 0]
 
 
 def attends_to_trial(args: Args) -> bool:
