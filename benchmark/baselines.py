@@ -14,7 +14,7 @@ from .launch import launch
 from .reporting.output import report
 
 OUT = Path("runs", "baselines")
-CORE_HOURS = {"multi-task": 14, "meta": 4}  # what the published runs took, which a test checks
+CORE_HOURS = {"multi-task": 14, "meta": 6}  # from the times of the published runs
 
 
 class Baseline(NamedTuple):

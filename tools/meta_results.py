@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 
+from benchmark.baselines import META_SCRIPTS
 from benchmark.common.tables import Cell, Table
 from benchmark.reporting.groups import by_split
 from benchmark.reporting.intervals import mean
@@ -11,9 +12,8 @@ from benchmark.reporting.summaries import by_seed, official_table, task_table
 from .published_runs import load, millions, minutes
 
 SUITES = "ml10", "ml45"
-METHODS = {"pearl_ml": "PEARL", "maml_trpo_ml": "MAML-TRPO"}
-BASELINES = {f"{script}/plain-ml10": f"ML10, {method}, plain" for script, method in METHODS.items()}
-BASELINES |= {f"{script}/ml1-reach-v3": f"ML1 reach, {method}, fast" for script, method in METHODS.items()}
+BASELINES = {f"{script}/plain-ml10": f"ML10, {method}, plain" for method, script in META_SCRIPTS.items()}
+BASELINES |= {f"{META_SCRIPTS[method]}/ml1-reach-v3": f"ML1 reach, {method}, fast" for method in ("PEARL", "MAML-TRPO")}
 RECIPES = {
     "ml1-reach-v3": "ML1 reach, default",
     "ff/ml1-reach-v3": "ML1 reach, feed-forward",
