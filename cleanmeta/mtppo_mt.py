@@ -555,19 +555,6 @@ def play_rollout(envs: "VectorEnv", policy: Policy, task: Tensor, length: int) -
     return {name: torch.stack([step[name] for step in steps if name in step], 2) for name in steps[0]}
 
 
-def free_schedule(run: "Run", name: str) -> None:
-    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
-    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
-    if has_trained(run.folder):
-        own = own_settings(run.folder)
-        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
-        was_usual = name not in read_config(run.folder)["run"]["departures"]
-        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
-    if is_free:
-        FREE_SETTINGS.add(name)
-        run.callback(FREE_SETTINGS.remove, name)
-
-
 def train(args: Args) -> Record:
     """Trains or resumes one run, and returns the content of its result.json."""
     args = settle(args)
@@ -1330,6 +1317,20 @@ def inherit(networks: Record, args: Args) -> Record:
     facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
     kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
     return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
+
+
+# --- shared: PPO schedules ---
+def free_schedule(run: "Run", name: str) -> None:
+    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
+    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
+    if has_trained(run.folder):
+        own = own_settings(run.folder)
+        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
+        was_usual = name not in read_config(run.folder)["run"]["departures"]
+        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
+    if is_free:
+        FREE_SETTINGS.add(name)
+        run.callback(FREE_SETTINGS.remove, name)
 
 
 # --- shared: run ---

@@ -223,8 +223,7 @@ def training_env(task: str, args: Args) -> gymnasium.Env:
     return make_env(task, args)
 
 
-# Features. They are hand-made, and so part of the method.
-
+# The features are hand-made, and so part of the method.
 HAND, GRIPPER, ITEM, ITEM_QUAT, SECOND_ITEM = slice(0, 3), slice(3, 4), slice(4, 7), slice(7, 11), slice(11, 14)
 PREVIOUS_FRAME, GOAL = slice(18, 36), slice(36, 39)
 
@@ -1118,7 +1117,6 @@ class Agent:
 
 
 # Fine-tuning, for load_agent(finetune=True). Training uses none of it.
-
 FINETUNE_SETTINGS = dict(batch_size=64, max_seq_len=4, tau=0.1, warmup_updates=20, hindsight_weight=0.0)
 GOOD_ENOUGH = 0.85  # an episode whose mean and peak rewards average this share of their range ends the updates
 
@@ -1133,8 +1131,8 @@ class Finetuner(Learner):
         self.model = nn.Identity()  # the sequence model stays as it is, so batches hold its states in place of tokens
         self.actor.load_state_dict(weights["actor"])
         self.critics.load_state_dict(weights["critics"])
-        self.episodes: list[list[SimpleNamespace]] = []  # each has a record of every action
-        self.route: list[SimpleNamespace] = []  # the records whose actor, shift and noise this episode takes over
+        self.rehearsals: list[list[SimpleNamespace]] = []  # the adaptation episodes, as the moves that `_choose` records
+        self.route: list[SimpleNamespace] = []  # the moves whose actor, shift and noise this episode takes over
 
     def sample(self) -> Batch:
         state, *others = self.columns
@@ -1144,10 +1142,11 @@ class Finetuner(Learner):
         return Batch(state[index], action, reward, terminated, valid, torch.zeros_like(start[:, 0]))
 
     def learn(self) -> None:
-        played = [each for episode in self.episodes for each in episode]
-        state, action = torch.stack([each.state for each in played]), torch.stack([each.action for each in played])
-        reward, terminated = torch.tensor([(each.reward, each.terminal) for each in played], dtype=torch.float32).T
-        valid = (terminated > 0) | torch.tensor([each is not episode[-1] for episode in self.episodes for each in episode])
+        moves = [move for episode in self.rehearsals for move in episode]
+        state, action = torch.stack([move.state for move in moves]), torch.stack([move.action for move in moves])
+        reward, terminated = torch.tensor([(move.reward, move.terminal) for move in moves], dtype=torch.float32).T
+        has_next = torch.tensor([move is not episode[-1] for episode in self.rehearsals for move in episode])
+        valid = has_next | (terminated > 0)
         self.columns = state.float(), action.float(), shaped_reward(reward, self.args), terminated, valid.float()
         with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no row depends on another, or on the caller
             torch.default_generator.manual_seed(self.updates)
@@ -1156,11 +1155,12 @@ class Finetuner(Learner):
 
     def plan_route(self, scored: bool) -> None:
         """A scored episode follows the best rehearsal. Alternate rehearsals follow it nearly to its peak, then explore."""
-        rewards = [np.array([each.reward for each in episode]) for episode in self.episodes]
-        best = np.argmax([9 * each.max() + each.mean() for each in rewards])  # success at any step counts
+        rewards = [np.array([move.reward for move in episode]) for episode in self.rehearsals]
+        best = np.argmax([9 * episode.max() + episode.mean() for episode in rewards])  # success at any step counts
         gains = rewards[best] - rewards[best][0]
-        followed = 0 if len(rewards) % 2 else min(int(np.argmax(gains >= 0.9 * gains.max())), len(gains) // 2)
-        self.route = self.episodes[best] if scored else self.episodes[best][:followed]
+        near_peak = int(np.argmax(gains >= 0.9 * gains.max()))
+        followed = 0 if len(rewards) % 2 else min(near_peak, len(gains) // 2)
+        self.route = self.rehearsals[best] if scored else self.rehearsals[best][:followed]
 
 
 class FinetuningAgent(Agent):
@@ -1171,7 +1171,7 @@ class FinetuningAgent(Agent):
         self.tuners: list = [Finetuner(self.model, self.weights, self.args) for _ in range(rows)]
 
     def _begin_episode(self, row: int, tuner: Any, scored: bool) -> None:
-        if tuner.episodes:
+        if tuner.rehearsals:
             tuner.plan_route(scored)
             if not scored and self.retries.best_score[row] < GOOD_ENOUGH:
                 tuner.learn()
@@ -1181,20 +1181,20 @@ class FinetuningAgent(Agent):
         tuner.start = self.memory[row].clone(), self.history[row].copy(), self.count[row]
         tuner.acting = copy.deepcopy(tuner.actor)
         if not scored:
-            tuner.episodes.append([])
+            tuner.rehearsals.append([])
         self.actions[row] = self.rewards[row] = self.held[row] = 0
 
     def _remember(self, obs: ndarray, due: ndarray, scored: bool) -> Tensor:
         self.obs = obs[:, : GOAL.start].copy()
         for row in due:
             tuner, route = self.tuners[row], self.tuners[row].route
-            if self.held[row] and tuner.episodes:  # the last action's outcome; steps that a termination cuts off earn 0
-                last, cut = tuner.episodes[-1][-1], bool(self.terminated[row])
+            if self.held[row] and tuner.rehearsals:  # the last action's outcome; steps that a termination cuts off earn 0
+                last, cut = tuner.rehearsals[-1][-1], bool(self.terminated[row])
                 last.reward, last.terminal = self.rewards[row] / (self.args.action_repeat if cut else self.held[row]), cut
             if self.steps[row] == 0:
                 self._begin_episode(row, tuner, scored)
             elif scored and len(route) > 1:  # no reward is given, so take that of the route's nearest observation
-                nearest = np.abs([each.obs for each in route[1:]] - self.obs[row]).sum(1).argmin()
+                nearest = np.abs([move.obs for move in route[1:]] - self.obs[row]).sum(1).argmin()
                 self.rewards[row], self.held[row] = route[nearest].reward, 1
         return super()._remember(obs, due, scored)
 
@@ -1206,8 +1206,8 @@ class FinetuningAgent(Agent):
             actor, shift, noise = tuner.route[index].choice if index < len(tuner.route) else (tuner.acting, shift, noise)
             actions.append(actor((plain + shift).float()).sample(noise)[0][-1].detach())
             if not scored:
-                record = dict(start=tuner.start, obs=self.obs[row], state=plain, choice=(actor, shift, noise))
-                tuner.episodes[-1].append(SimpleNamespace(**record, action=actions[-1], reward=0.0, terminal=False))
+                move = dict(start=tuner.start, obs=self.obs[row], state=plain, choice=(actor, shift, noise))
+                tuner.rehearsals[-1].append(SimpleNamespace(**move, action=actions[-1], reward=0.0, terminal=False))
         return torch.stack(actions)
 
 

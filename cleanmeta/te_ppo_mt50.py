@@ -578,7 +578,6 @@ class Borrowing:
         self.args, self.rng = args, rng
         self.success = np.zeros(num_tasks)  # a moving average over the episodes at the task's own latent
         self.returns, self.tries = np.zeros((2, num_tasks, num_tasks))  # [task, lender]: moving averages, and their episodes
-        self.steps = np.zeros(num_tasks, int)
 
     def plan(self) -> tuple[ndarray, ndarray]:
         """Each episode's task, and the task whose latent it plays. A task gets groups in proportion to its share."""
@@ -604,7 +603,6 @@ class Borrowing:
         return self.rng.choice(len(odds), p=odds / odds.sum())
 
     def record(self, tasks: ndarray, lenders: ndarray, envs: "VectorEnv") -> None:
-        np.add.at(self.steps, tasks, envs.steps)
         for task, lender, success, episode_return in zip(tasks, lenders, envs.solved, envs.returns, strict=True):
             self.tries[task, lender] += 1
             weight = max(1 / self.tries[task, lender], 0.15 if lender == task else 0.3)
@@ -625,7 +623,7 @@ class Borrowing:
 
     def arrays(self) -> Tensors:
         """Views of the state, to save from and to load into."""
-        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries", "steps")}
+        return {name: torch.from_numpy(getattr(self, name)) for name in ("success", "returns", "tries")}
 
 
 def make_agent(weights: Record, args: Args) -> "Agent":
@@ -692,19 +690,6 @@ def play_round(run: "Run", policy: Policy, borrowing: Borrowing, length: int) ->
         steps.append(fixed | {"obs": by_group(extract_features(obs, args.features))})
     borrowing.record(tasks, lenders, envs)
     return {name: torch.stack([step[name] for step in steps if name in step], 2) for name in steps[0]}
-
-
-def free_schedule(run: "Run", name: str) -> None:
-    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
-    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
-    if has_trained(run.folder):
-        own = own_settings(run.folder)
-        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
-        was_usual = name not in read_config(run.folder)["run"]["departures"]
-        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
-    if is_free:
-        FREE_SETTINGS.add(name)
-        run.callback(FREE_SETTINGS.remove, name)
 
 
 def train(args: Args) -> Record:
@@ -1476,6 +1461,20 @@ def inherit(networks: Record, args: Args) -> Record:
     facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
     kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
     return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
+
+
+# --- shared: PPO schedules ---
+def free_schedule(run: "Run", name: str) -> None:
+    """A schedule that follows the first budget is no departure from the preset, and a run with steps left may move it."""
+    is_free = dict(run.args) == dict(Args(**run.args.model_dump(exclude={name})))
+    if has_trained(run.folder):
+        own = own_settings(run.folder)
+        has_steps_left = run.args.total_timesteps > own["total_timesteps"] or not (run.folder / RESULT).exists()
+        was_usual = name not in read_config(run.folder)["run"]["departures"]
+        is_free = was_usual if getattr(run.args, name) == own[name] else has_steps_left
+    if is_free:
+        FREE_SETTINGS.add(name)
+        run.callback(FREE_SETTINGS.remove, name)
 
 
 # --- shared: run ---
