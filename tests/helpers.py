@@ -63,6 +63,7 @@ TINY_PEARL += "--encoder-width 8 --actor-width 8 --critic-width 8 --pairs-per-ba
 TINY_RUNS = {sac: TINY, variants: TINY, mtppo: TINY_PPO, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
 TINY_RUNS |= {cw: TINY_CONTINUAL, maml: TINY_MAML, pearl: TINY_PEARL}
 META_RL = rl2, maml, pearl
+UNSCORED = "--eval-every", 0, "--final-eval-goals", 1, "--eval-episode-length", 1  # scoring is most of a tiny meta-RL run
 
 
 def on_each(scripts):
@@ -79,16 +80,17 @@ os.environ["WANDB_ERROR_REPORTING"] = "false"
 torch.set_num_threads(1)
 
 
+def train_with(script, folder, *flags):
+    """A tiny run. It has no worker unless the flags ask for one, since at this size a worker only costs time."""
+    return script.train(script.parse_args([*TINY_RUNS[script], *map(str, ["--num-workers", 0, "--run-dir", folder, *flags])]))
+
+
 def train(folder, *flags):
-    return sac.train(sac.parse_args([*TINY, "--run-dir", str(folder), *map(str, flags)]))
+    return train_with(sac, folder, *flags)
 
 
 def train_meta_rl(folder, *flags):
-    return rl2.train(rl2.parse_args([*TINY_META_RL, "--run-dir", str(folder), *map(str, flags)]))
-
-
-def train_with(script, folder, *flags):
-    return script.train(script.parse_args([*TINY_RUNS[script], "--run-dir", str(folder), *map(str, flags)]))
+    return train_with(rl2, folder, *flags)
 
 
 def edited_copy(script, path, *edits):

@@ -19,17 +19,30 @@ CLEAN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name !
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_script_copied_alone_trains(script, tmp_path):
+def test_a_script_imports_nothing_from_the_project(script):
     for node in ast.walk(ast.parse(script.read_text())):
         if isinstance(node, ast.Import | ast.ImportFrom):
             modules = [node.module or ""] if isinstance(node, ast.ImportFrom) else [alias.name for alias in node.names]
             assert not {module.split(".")[0] for module in modules} & {"", "cleanmeta", "benchmark", "tools"}
-    shutil.copy(script, tmp_path)
-    flags = (
-        BRIEF.split() if "    learning_starts: " in script.read_text() else BRIEF.replace("--learning-starts 0", "").split()
-    )
-    subprocess.run([sys.executable, script.name, *flags], cwd=tmp_path, env=CLEAN_ENVIRONMENT, check=True)
-    assert (tmp_path / "run/result.json").exists()
+
+
+RUN_EACH = """import runpy, sys
+for command in sys.argv[1:]:
+    sys.argv = command.split()
+    runpy.run_path(sys.argv[0], run_name="__main__")
+"""
+
+
+def test_each_script_copied_alone_trains(tmp_path):
+    """One Python runs them all, since importing torch takes longer than these runs."""
+    commands = []
+    for script in SCRIPTS:
+        (tmp_path / script.stem).mkdir()
+        shutil.copy(script, tmp_path / script.stem)
+        flags = BRIEF if "    learning_starts: " in script.read_text() else BRIEF.replace("--learning-starts 0", "")
+        commands.append(f"{script.stem}/{script.name} {flags}/{script.stem}")
+    subprocess.run([sys.executable, "-c", RUN_EACH, *commands], cwd=tmp_path, env=CLEAN_ENVIRONMENT, check=True)
+    assert {path.parent.name for path in tmp_path.glob("run/*/result.json")} == {script.stem for script in SCRIPTS}
 
 
 @pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)

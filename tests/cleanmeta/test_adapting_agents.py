@@ -23,7 +23,7 @@ OBS = np.random.default_rng(0).uniform(-1, 1, (24, 3, 39))
 def runs(tmp_path_factory):
     folders = {script: tmp_path_factory.mktemp("finished") / "run" for script in (maml, pearl)}
     for script, folder in folders.items():
-        train_with(script, folder, "--num-workers", 0, "--eval-every", 0)
+        train_with(script, folder, "--eval-every", 0)
     return folders
 
 
@@ -112,7 +112,7 @@ def test_the_agent_records_what_training_would(tmp_path, monkeypatch, wrapper):
     starts, start = [], pearl.VectorEnv.start
     wrap_envs(monkeypatch, pearl, wrapper)
     monkeypatch.setattr(pearl.VectorEnv, "start", lambda envs, *a, **k: (starts.extend(a[0]), start(envs, *a, **k))[1])
-    train_with(pearl, tmp_path, "--total-timesteps", 1, "--episode-length", 11, "--action-repeat", 3, "--num-workers", 0)
+    train_with(pearl, tmp_path, "--total-timesteps", 1, "--episode-length", 11, "--action-repeat", 3)
     stored, agent = torch.load(next(tmp_path.glob("replay/*")))["episodes"], pearl.load_agent(tmp_path)
     assert stored["terminated"].any() == (not stored["played"].all()) == (wrapper is EndsEarly)
     for row, (task, goal, _) in enumerate(starts[:4]):

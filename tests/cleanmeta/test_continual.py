@@ -22,7 +22,7 @@ every_method = pytest.mark.parametrize("method", METHODS)
 
 
 def train(folder, *flags):
-    return train_with(cw, folder, "--num-workers", 0, *flags)
+    return train_with(cw, folder, *flags)
 
 
 def stop_at(folder, steps, *flags):

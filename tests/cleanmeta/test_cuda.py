@@ -12,7 +12,7 @@ CASES += [(rl2, flags) for flags in ("--preset plain", "--traj-encoder rnn", "--
 
 
 def policy(script, folder, *flags):
-    train_with(script, folder, "--device", "cuda", "--num-workers", 0, *flags)
+    train_with(script, folder, "--device", "cuda", *flags)
     return torch.load(folder / "policy.pt")
 
 

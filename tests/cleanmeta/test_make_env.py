@@ -11,6 +11,7 @@ import pytest
 from gymnasium import wrappers
 from helpers import (
     META_RL,
+    UNSCORED,
     every_extendable_script,
     every_script,
     fixed_schedule,
@@ -148,8 +149,8 @@ class RandomStart(gymnasium.Wrapper):
 
 def test_a_random_wrapper_gives_one_run_whatever_the_workers_evaluations_and_interruptions(tmp_path, monkeypatch):
     wrap_envs(monkeypatch, sac, RandomStart)
-    train(tmp_path / "a", "--total-timesteps", 80, "--num-workers", 0, "--eval-every", 0)
-    train(tmp_path / "a", "--total-timesteps", 240, "--num-workers", 0, "--eval-every", 0)
+    train(tmp_path / "a", "--total-timesteps", 80, "--eval-every", 0)
+    train(tmp_path / "a", "--total-timesteps", 240, "--eval-every", 0)
     train(tmp_path / "b", "--total-timesteps", 240, "--num-workers", 2, "--eval-every", 80)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
     assert read_evals(tmp_path / "a")[-1]["return_by_task"] == read_evals(tmp_path / "b")[-1]["return_by_task"]
@@ -244,7 +245,7 @@ def test_relative_features_refuse_fewer_numbers_than_metaworlds(tmp_path, monkey
 )
 def test_observations_of_any_size_train_load_and_act(script, tmp_path, monkeypatch, wrapper, features, shape):
     wrap_envs(monkeypatch, script, wrapper)
-    train_with(script, tmp_path, *BRIEF, "--features", features)
+    train_with(script, tmp_path, *BRIEF, *UNSCORED, "--features", features)
     obs = np.zeros((2, *shape))
     obs[1].flat[-1] = 1
     actions = script.load_agent(tmp_path).eval_action(obs, *([] if script in META_RL else ["push-v3"]))
@@ -267,7 +268,7 @@ def test_ending_at_success_trains_and_resumes_exactly(script, tmp_path, monkeypa
             return *self.env.step(action)[:4], {"success": self.np_random.random() < 0.15}
 
     wrap_envs(monkeypatch, script, lambda env: AutoTerminateOnSuccessWrapper(Lucky(env)))
-    train_with(script, tmp_path / "a", "--total-timesteps", 60, "--eval-every", 0, *fixed_schedule(script))
+    train_with(script, tmp_path / "a", "--total-timesteps", 60, *UNSCORED, *fixed_schedule(script))
     results = [train_with(script, tmp_path / name, *BRIEF, *fixed_schedule(script)) for name in "ab"]
     assert learned(tmp_path / "a") == learned(tmp_path / "b") and results[0]["success"] == results[1]["success"] > 0
 
@@ -333,7 +334,7 @@ def test_train_goals(tmp_path, monkeypatch, train_goals, distinct, known):
 def test_other_rewards_and_fresh_goals_train_and_resume_exactly(script, tmp_path):
     flags = "--reward-function-version", "v1", "--train-goals", "fresh", "--eval-every", 0, "--tasks", "reach-v3"
     flags += fixed_schedule(script)
-    train_with(script, tmp_path / "a", *flags, "--total-timesteps", 1, "--num-workers", 0)
-    results = [train_with(script, tmp_path / name, *flags, "--total-timesteps", 144) for name in "ab"]
+    train_with(script, tmp_path / "a", *flags, "--total-timesteps", 1)
+    results = [train_with(script, tmp_path / name, *flags, "--total-timesteps", 144, "--num-workers", 1) for name in "ab"]
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
     assert results[0]["return"] == results[1]["return"] and read_config(tmp_path / "a")["run"]["environment"] is None

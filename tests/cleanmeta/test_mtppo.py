@@ -186,9 +186,9 @@ def test_each_switch_changes_the_update(flags):
 
 @pytest.mark.parametrize("flags", ["--preset plain --num-steps 5", "--preset reference --squash"])
 def test_a_run_resumes_exactly_whatever_its_workers(tmp_path, flags):
-    train_with(ppo, tmp_path / "a", *flags.split(), "--total-timesteps", 80, "--num-workers", 0)
+    train_with(ppo, tmp_path / "a", *flags.split(), "--total-timesteps", 80)
     train_with(ppo, tmp_path / "a", *flags.split())
-    train_with(ppo, tmp_path / "b", *flags.split())
+    train_with(ppo, tmp_path / "b", *flags.split(), "--num-workers", 1)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
     rollouts = 3 * (4 if "--num-steps" in flags else 1)
     assert learned(tmp_path / "a")["learner"]["_extra_state"]["moments"][0]["step"] == rollouts * 2 * 2

@@ -45,7 +45,7 @@ def test_training_resuming_and_evaluating_mix_no_devices_and_save_for_the_cpu(sc
     monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
     with PretendGpu():
         for budget in (1, 160):
-            result = train_with(script, tmp_path, *preset, "--total-timesteps", budget, "--num-workers", 0)
+            result = train_with(script, tmp_path, *preset, "--total-timesteps", budget)
     assert result["env_steps"] >= 160 and devices == {CUDA}
     assert saved and not any(map(on_gpu, saved))
 

@@ -37,9 +37,7 @@ def test_only_played_steps_are_learned_from_and_counted(script, flags, tmp_path,
     monkeypatch.setattr(script, "training_env", lambda task, args: EndsEarly(script.make_env(task, args)))
     monkeypatch.setattr(script.Learner, "learn", lambda *given: rollouts.append(given[1]) or learn(*given))
     for folder, budget in [("whole", 72), ("parts", 24), ("parts", 72)]:
-        result = train_with(
-            script, tmp_path / folder, *flags.split(), "--total-timesteps", budget, "--cool-down", "--num-workers", 0
-        )
+        result = train_with(script, tmp_path / folder, *flags.split(), "--total-timesteps", budget, "--cool-down")
     assert result["env_steps"] == 72 and learned(tmp_path / "parts") == learned(tmp_path / "whole")
     row = torch.load(tmp_path / "parts/checkpoint.pt")["last_row"]
     assert (row["steps/reach-v3"], row["steps/push-v3"]) == (30, 42)
@@ -60,7 +58,7 @@ def test_observations_of_another_size_reach_the_policy(script, tmp_path, monkeyp
         return gymnasium.wrappers.TransformObservation(script.lean_env(task), lambda obs: np.resize(obs, size), space)
 
     monkeypatch.setattr(script, "make_env", make_env)
-    train_with(script, tmp_path, "--features", features, "--num-workers", 0)
+    train_with(script, tmp_path, "--features", features)
     obs = np.zeros((2, size))
     obs[1, -1] = 1
     first, second = script.load_agent(tmp_path).eval_action(obs, "push-v3")

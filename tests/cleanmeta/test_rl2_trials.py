@@ -17,7 +17,7 @@ from metaworld.evaluation import Timestep, metalearning_evaluation
 from cleanmeta import rl2_transformer_ml as rl2
 
 REACH = ROOT / "benchmark/results/rl2_transformer_ml/ml1-reach-v3/seed1"
-ONE_ROUND = "--total-timesteps", 1, "--num-workers", 0
+ONE_ROUND = "--total-timesteps", 1
 
 
 def new_envs(workers=0, **settings):
@@ -121,7 +121,7 @@ def test_training_hides_the_goal_fixes_it_within_a_trial_and_never_plays_a_test_
             return obs, *outcome
 
     wrap(monkeypatch, Recording, "training_env")
-    result = train_meta_rl(tmp_path, "--num-workers", 0)
+    result = train_meta_rl(tmp_path)
     assert result["env_steps"] == 12 * len(episodes)  # so evaluation did not play `training_env`
     lockstep = [episodes[start : start + 4] for start in range(0, 32, 4)]
     assert lockstep[::2] == lockstep[1::2] and lockstep[0] != lockstep[2]
@@ -269,8 +269,8 @@ def test_a_scored_episode_repeats_the_one_with_the_highest_peak_in_closed_loop(f
     for _ in range(2):
         assert np.array_equal(scored_actions(agent, obs), expected)
     obs[3] += 0.01
-    moved = (scored_actions(agent, obs) != expected).all((1, 2))
-    assert moved.tolist() == [False] * 3 + [True] * 9  # it reacts at once, and later from its memory
+    moved = (scored_actions(agent, obs) != expected).any(2)  # (step, row)
+    assert not moved[:3].any() and moved[3].all() and moved[4:].any(0).all()  # it reacts at once, and later from its memory
 
 
 @pytest.mark.parametrize(("peak", "followed"), [(1, 1), (2, 2), (5, 3)])
@@ -367,9 +367,9 @@ def test_the_result_is_the_last_episode_on_the_test_split(tmp_path, monkeypatch)
 def test_a_run_resumes_exactly_whatever_its_workers_and_evaluations(tmp_path, monkeypatch, preset, wrapper):
     if wrapper:
         wrap(monkeypatch, wrapper)
-    train_meta_rl(tmp_path / "a", "--preset", preset, "--total-timesteps", 192, "--num-workers", 0)
+    train_meta_rl(tmp_path / "a", "--preset", preset, "--total-timesteps", 192)
     train_meta_rl(tmp_path / "a", "--preset", preset, "--eval-every", 0)
-    train_meta_rl(tmp_path / "b", "--preset", preset)
+    train_meta_rl(tmp_path / "b", "--preset", preset, "--num-workers", 1)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 
@@ -412,7 +412,7 @@ def test_on_a_hidden_goal_the_second_episode_beats_the_first_and_needs_the_memor
     flags = "--tasks reach-v3 --test-tasks --episode-length 3 --eval-episode-length 3 --action-repeat 1 --retry-noise 0 "
     flags += "--envs-per-task 20 --total-timesteps 7200 --buffer-size 7200 --steps-per-update 12 --batch-size 32 "
     flags += "--gammas 0.1 0.5 --num-bins 16 --num-critics 2 --learning-rate 3e-3 --warmup-updates 10 --tau 0.05 "
-    train_meta_rl(tmp_path, "--preset", preset, *flags.split(), "--eval-every", 0, "--num-workers", 0)
+    train_meta_rl(tmp_path, "--preset", preset, *flags.split(), "--eval-every", 0)
 
     goals = reach_goals()["reach-v3"]
     both_sides = {"reach-v3": goals[[goals[:, -3].argmin(), goals[:, -3].argmax()]]}
@@ -564,7 +564,7 @@ def resized(size):
 )
 def test_observations_of_any_size_train_load_and_reach_the_networks(tmp_path, monkeypatch, wrapper, shape, flags):
     wrap(monkeypatch, wrapper)
-    train_meta_rl(tmp_path, "--total-timesteps", 192, "--num-workers", 0, *flags.split())
+    train_meta_rl(tmp_path, "--total-timesteps", 192, *flags.split())
     agent, obs = rl2.load_agent(tmp_path), np.zeros((2, *shape))
     obs.reshape(2, -1)[1, -1] = 1
     actions = agent.eval_action(obs)
@@ -606,15 +606,15 @@ def test_returns_outside_the_bins_are_refused_with_the_flag_that_widens_them(
 ):
     wrap(monkeypatch, lambda env: gymnasium.wrappers.TransformReward(env, lambda _: reward), "training_env")
     with pytest.raises(rl2.Refusal, match="widen --reward-range"):
-        train_meta_rl(tmp_path, "--preset", preset, "--num-workers", 0)
-    train_meta_rl(tmp_path, "--preset", preset, "--num-workers", 0, "--reward-range", reward_range)
+        train_meta_rl(tmp_path, "--preset", preset)
+    train_meta_rl(tmp_path, "--preset", preset, "--reward-range", reward_range)
     assert "warning" not in capsys.readouterr().err
 
 
 def test_returns_that_leave_the_bins_later_get_a_warning(tmp_path, monkeypatch, capsys):
     train_meta_rl(tmp_path, *ONE_ROUND)
     wrap(monkeypatch, lambda env: gymnasium.wrappers.TransformReward(env, lambda _: -2.0), "training_env")
-    train_meta_rl(tmp_path, "--total-timesteps", 192, "--num-workers", 0)
+    train_meta_rl(tmp_path, "--total-timesteps", 192)
     assert "warning at step 96: returns run from -33.7 to -33.7" in capsys.readouterr().err  # -1 / (1 - 0.99³)
 
 

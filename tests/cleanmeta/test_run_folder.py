@@ -20,6 +20,7 @@ import torch
 from helpers import (
     SCRIPT,
     TINY,
+    UNSCORED,
     contents,
     every_extendable_script,
     fixed_schedule,
@@ -101,7 +102,7 @@ def test_files(finished):
 
 @pytest.mark.parametrize(
     "flags",
-    ["--num-workers 0", "--eval-every 0", "--eval-every 80 --eval-goals 2", "--checkpoint-seconds 0", "--num-workers 3"],
+    ["--num-workers 1", "--eval-every 0", "--eval-every 80 --eval-goals 2", "--checkpoint-seconds 0", "--num-workers 3"],
 )
 def test_one_seed_gives_one_run(finished, tmp_path, flags):
     train(tmp_path, *flags.split())
@@ -188,10 +189,11 @@ def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
 
 @every_extendable_script
 def test_settings_that_a_command_leaves_out_are_the_folders_own(script, tmp_path):
-    steps = train_with(script, tmp_path / "a", "--seed", 5, "--total-timesteps", 160, *fixed_schedule(script))["env_steps"]
+    flags = "--seed", 5, *UNSCORED, *fixed_schedule(script)
+    steps = train_with(script, tmp_path / "a", *flags, "--total-timesteps", 160)["env_steps"]
     script.train(script.parse_args(["--run-dir", str(tmp_path / "a"), "--total-timesteps", str(steps + 1)]))
     script.train(script.Args(run_dir=str(tmp_path / "a"), total_timesteps=2 * steps))
-    train_with(script, tmp_path / "b", "--seed", 5, "--total-timesteps", 2 * steps, *fixed_schedule(script))
+    train_with(script, tmp_path / "b", *flags, "--total-timesteps", 2 * steps)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 

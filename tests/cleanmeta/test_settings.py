@@ -65,7 +65,7 @@ def test_preset_then_file_then_flags(tmp_path, encoding):
 
 def test_a_runs_config_starts_the_same_run_elsewhere(finished):
     args = parse("--config", finished / "config.json")
-    assert dict(args) == dict(sac.parse_args(TINY)) | {"config": str(finished / "config.json")}
+    assert dict(args) == dict(sac.parse_args(TINY)) | {"config": str(finished / "config.json"), "num_workers": 0}
     assert parse("--benchmark mt10 --config", finished / "config.json").tasks == ()
 
 

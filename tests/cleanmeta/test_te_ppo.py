@@ -413,9 +413,9 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
 
 @pytest.mark.parametrize("preset", PRESETS)
 def test_a_run_resumes_exactly_whatever_its_workers_and_evaluations(tmp_path, preset):
-    train(tmp_path / "a", "--preset", preset, "--total-timesteps", 80, "--num-workers", 0, "--cool-down")
+    train(tmp_path / "a", "--preset", preset, "--total-timesteps", 80, "--cool-down")
     train(tmp_path / "a", "--preset", preset, "--eval-every", 0)
-    train(tmp_path / "b", "--preset", preset, "--cool-down")
+    train(tmp_path / "b", "--preset", preset, "--cool-down", "--num-workers", 1)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 

@@ -255,7 +255,7 @@ def test_early_ends_reach_the_targets_the_scales_and_the_counts_as_worked_by_han
     batches, loss = [], variants.critic_loss
     monkeypatch.setattr(variants, "critic_loss", lambda *inputs: batches.append(inputs[-1]) or loss(*inputs))
     flags = ["--tasks", *scripts, "--episode-length", 5, "--n-step", 2, "--gamma", 0.5, "--batch-size", 300]
-    flags += ["--learning-starts", 0, "--num-workers", 0]
+    flags += ["--learning-starts", 0]
     train_with(variants, tmp_path, *flags, "--total-timesteps", 20)
     assert train_with(variants, tmp_path, *flags, "--total-timesteps", 40)["env_steps"] == 2 * 2 * (5 + 3 + 2)
     assert [logged(tmp_path, f"steps/{task}")[-1] for task in scripts] == [20, 12, 8]
@@ -291,7 +291,7 @@ def test_appended_observations_train_load_and_warm_start(tmp_path, monkeypatch, 
         return gymnasium.wrappers.TransformObservation(variants.lean_env(task), lambda obs: np.append(obs, [1, 2, 3]), space)
 
     monkeypatch.setattr(variants, "make_env", make_env)
-    flags = ["--features", features, "--no-whiten", "--total-timesteps", 160, "--num-workers", 0]
+    flags = ["--features", features, "--no-whiten", "--total-timesteps", 160]
     train_with(variants, tmp_path / "parent", *flags)
     agent, obs = variants.load_agent(tmp_path / "parent"), np.zeros((2, 42))
     obs[1, -1] = 1
@@ -305,7 +305,7 @@ def test_a_wrapper_of_training_env_changes_training_and_not_the_scores(tmp_path,
         return gymnasium.wrappers.TransformReward(variants.make_env(task, args), lambda reward: -1)
 
     monkeypatch.setattr(variants, "training_env", training_env)
-    result = train_with(variants, tmp_path, "--total-timesteps", 160, "--num-workers", 0)
+    result = train_with(variants, tmp_path, "--total-timesteps", 160)
     assert set(logged(tmp_path, "charts/episodic_return")) == {-20} and result["return"] > 0
 
 
@@ -327,9 +327,9 @@ def test_the_reference_preset_has_the_published_sizes():
 @every_method
 def test_a_run_resumes_exactly_and_its_agent_takes_any_batch(tmp_path, method):
     flags = ["--architecture", *method.split(), "--total-timesteps", 240]
-    train_with(variants, tmp_path / "a", *flags, "--total-timesteps", 160, "--num-workers", 0)
+    train_with(variants, tmp_path / "a", *flags, "--total-timesteps", 160)
     train_with(variants, tmp_path / "a", *flags)
-    train_with(variants, tmp_path / "b", *flags)
+    train_with(variants, tmp_path / "b", *flags, "--num-workers", 1)
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
     assert read_config(tmp_path / "a")["run"]["method"] == {"architecture": flags[1], "pcgrad": "--pcgrad" in flags}
     agent, obs = variants.load_agent(tmp_path / "a"), np.random.default_rng(0).random((5, 39))
@@ -382,8 +382,8 @@ def test_the_documented_architecture_is_one_more_class(tmp_path):
 
 @every_architecture
 def test_a_warm_start_gives_each_task_its_own_weights_in_the_critics_too(tmp_path, name):
-    train_with(variants, tmp_path / "parent", "--architecture", name, "--total-timesteps", 160, "--num-workers", 0)
-    flags = ["--tasks", "push-v3", "reach-v3", "--total-timesteps", 80, "--num-workers", 0]  # too short for an update
+    train_with(variants, tmp_path / "parent", "--architecture", name, "--total-timesteps", 160)
+    flags = ["--tasks", "push-v3", "reach-v3", "--total-timesteps", 80]  # too short for an update
     train_with(variants, tmp_path / "child", "--init-from", tmp_path / "parent", *flags)
     obs, action, values = torch.rand(2, 3, 39), torch.rand(2, 3, 4), []
     for folder, tasks in (("parent", [0, 1]), ("child", [1, 0])):

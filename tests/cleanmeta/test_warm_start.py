@@ -9,6 +9,7 @@ from helpers import (
     META_RL,
     ROOT,
     TINY,
+    UNSCORED,
     edited_copy,
     every_extendable_script,
     fixed_schedule,
@@ -39,8 +40,8 @@ def actions(script, folder, task):
 @every_extendable_script
 def test_a_warm_start_keeps_its_old_tasks_in_any_order_then_learns_and_resumes_exactly(script, tmp_path):
     parent, whole = tmp_path / "parent", tmp_path / "whole"
-    train_with(script, parent, "--total-timesteps", 240, *(["--no-whiten"] if script is maml else []))
-    flags = [*OTHER_TASKS, "--init-from", parent, "--seed", 2, "--eval-every", 0]
+    train_with(script, parent, "--total-timesteps", 240, *UNSCORED, *(["--no-whiten"] if script is maml else []))
+    flags = [*OTHER_TASKS, "--init-from", parent, "--seed", 2, *UNSCORED]
     standing_still = {template: ["--learning-rate", 1e-12], maml: ["--max-kl", 1e-18]}  # these have no frozen rounds
     flags += standing_still.get(script, ["--frozen-rounds", 2])
     flags += fixed_schedule(script)
@@ -118,7 +119,7 @@ def test_the_anchor_holds_the_parents_tasks_alone(script, tmp_path, monkeypatch)
     monkeypatch.setattr(script, "warm_start_schedule", stronger)
     for rounds in ("0", "2"):
         flags = [*OTHER_TASKS, "--init-from", tmp_path / "parent", "--frozen-rounds", 0, "--anchor-rounds", rounds, *mean_only]
-        train_with(script, tmp_path / rounds, *flags, "--total-timesteps", 480, "--steps-per-update", 6, "--eval-every", 0)
+        train_with(script, tmp_path / rounds, *flags, "--total-timesteps", 480, "--steps-per-update", 6, *UNSCORED)
         drifts.append(np.abs(actions(script, tmp_path / rounds, "push-v3") - actions(script, tmp_path / "parent", "push-v3")))
     assert drifts[1].mean() < drifts[0].mean() / 2 and weights[-1].tolist() == [0, 0.5, 0.5, 0]
 

@@ -97,12 +97,17 @@ def test_published_continual_runs_have_todays_defaults(run):
     assert {name for name, value in default if value != dict(published)[name]} <= {"config", "num_workers"}
 
 
+@pytest.fixture(scope="module")
+def unseen_window():
+    return metaworld.MT1("window-open-v3", seed=1000).train_tasks[0]
+
+
 @pytest.mark.parametrize(("script", "folder"), MULTI_TASK)
-def test_a_published_policy_still_opens_the_window_in_stock_metaworld(script, folder):
+def test_a_published_policy_still_opens_the_window_in_stock_metaworld(unseen_window, script, folder):
     """A random policy never does."""
     agent = importlib.import_module(f"cleanmeta.{script}").load_agent(RESULTS / script / folder / "seed1")
     env = metaworld.ALL_V3_ENVIRONMENTS["window-open-v3"]()
-    env.set_task(metaworld.MT1("window-open-v3", seed=1000).train_tasks[0])
+    env.set_task(unseen_window)
     obs, info = env.reset()[0], {"success": False}
     agent.reset(np.ones(1, bool))
     while env.curr_path_length < 500 and not info["success"]:
