@@ -283,16 +283,18 @@ def test_a_finished_seed_of_different_code_is_named_and_reported_apart(run_sh, t
     assert len((tmp_path / "out/report/summary.csv").read_text().splitlines()) == 3
 
 
-def test_make_baselines_states_its_cost_and_would_repeat_the_published_runs(tmp_path, monkeypatch, capsys):
+@pytest.mark.parametrize(("words", "out"), [([], "runs/baselines"), (["meta"], "runs/meta-baselines")])
+def test_make_baselines_states_its_cost_and_would_repeat_the_published_runs(tmp_path, monkeypatch, capsys, words, out):
     monkeypatch.chdir(tmp_path)
-    assert call(baselines, "--dry-run") == 0
+    assert call(baselines, *words, "--dry-run") == 0
     cost, *commands = capsys.readouterr().out.splitlines()
     seconds = 0
     for _, script, *flags, _, folder in map(shlex.split, commands):
-        run = ROOT / "benchmark/results" / Path(folder).relative_to(tmp_path / "runs/baselines")
+        run = ROOT / "benchmark/results" / Path(folder).relative_to(tmp_path / out)
         settings = json.loads(json.dumps(vars(importlib.import_module(f"cleanmeta.{Path(script).stem}").parse_args(flags))))
         published = read_config(run)
-        assert {name for name in published.keys() - {"run"} if published[name] != settings[name]} == set(), run
+        compared = published.keys() - {"run", "num_workers"}  # the number of workers never changes a run
+        assert {name for name in compared if published[name] != settings[name]} == set(), run
         assert settings["preset"] == "plain"
         seconds += json.loads((run / "result.json").read_bytes())["wall_seconds"]
     assert cost.startswith(f"{len(commands)} runs take about {seconds / 3600:.0f} core-hours")
