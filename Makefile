@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install train test test-oldest test-newest test-slurm lint sync results speed gpu-check baselines
+.PHONY: install train test test-all test-oldest test-newest test-slurm lint sync results speed gpu-check baselines
 
 $(READY): requirements.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
@@ -19,6 +19,9 @@ train: $(READY)
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
 
+test-all: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slurm' $(ARGS)
+
 # The ends of pyproject.toml's ranges, each in an environment of its own. Set PYTHON to the oldest or newest Python too.
 test-oldest: RESOLUTION := lowest-direct
 test-newest: RESOLUTION := highest
@@ -26,7 +29,7 @@ test-oldest test-newest: test-%: $(READY)
 	$(BIN)/python -m pip install --quiet uv
 	$(BIN)/uv venv --quiet --allow-existing --seed --python $(PYTHON) .venv-$*
 	$(BIN)/uv pip install --quiet --python .venv-$* --upgrade --resolution $(RESOLUTION) --all-extras -r pyproject.toml --group test
-	.venv-$*/bin/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+	.venv-$*/bin/python -m pytest --numprocesses 2 --dist worksteal -m 'not slurm' $(ARGS)
 
 # Needs root. A private network keeps Slurm on loopback; without a second address there, it cannot resolve its own name.
 test-slurm: $(READY)

@@ -53,7 +53,7 @@ def test_a_script_reads_its_flags_under_a_profiler(script):
     assert namespace["parse_args"](["--seed", "3"]).seed == 3
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", [pytest.param("wheel", marks=pytest.mark.slow), "git"])
 def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
     def run(*command, cwd=tmp_path):
         environment = CLEAN_ENVIRONMENT | {"PYTHONPATH": str(site)}

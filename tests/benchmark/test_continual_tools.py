@@ -96,6 +96,7 @@ def test_a_result_whose_stages_do_not_agree_is_damaged(trained, tmp_path, capsys
     assert "every stage" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_one_command_trains_each_task_alone_once_and_adds_the_transfer(trained, tmp_path):
     runs = shutil.copytree(trained, tmp_path / "runs")
     change_result(runs / "l2", learning_curves=[[0.5, 0.5]] * 3)

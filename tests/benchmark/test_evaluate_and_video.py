@@ -256,6 +256,7 @@ def test_a_missing_backend_says_what_to_install_before_any_work(finished):
     assert not (finished / "videos").exists()
 
 
+@pytest.mark.slow
 def test_a_changed_copy_is_launched_filmed_upright_and_scored_with_its_own_code(backend, score, tmp_path):
     copy = tmp_path / "my copy.py"
     copy.write_text(SCRIPT.read_text().replace("nn.ReLU(", "nn.ELU("))

@@ -73,6 +73,7 @@ def test_every_script_has_a_training_row():
     assert {script for _, script, _, _ in sections.TRAININGS.values()} == set(BUNDLED)
 
 
+@pytest.mark.slow
 def test_the_wrapped_program_trains_with_a_wrapper_and_is_measured_from_its_folder(monkeypatch, tmp_path):
     monkeypatch.setattr(training.tempfile, "TemporaryDirectory", lambda: contextlib.nullcontext(str(tmp_path)))
     steps_per_second, memory = training.train(["-m", "benchmark.timing.wrapped", *TINY])
@@ -137,6 +138,7 @@ def test_gpu_check_writes_every_row_though_one_fails(monkeypatch, tmp_path, gpu)
     assert ("The CUDA tests" in table) == ("template.py --amp" in table) == gpu
 
 
+@pytest.mark.slow
 def test_the_tools_import_print_and_launch_without_posix_names_or_utf8(tmp_path):
     environment = os.environ | {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0", "OUT": str(tmp_path / "RL²")}
     done = subprocess.run([sys.executable, "-c", WITHOUT_POSIX], cwd=ROOT, env=environment, capture_output=True)

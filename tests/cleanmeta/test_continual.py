@@ -286,6 +286,7 @@ def test_a_repeated_task_plays_its_latest_head_unless_a_stage_is_named(tmp_path)
     assert np.array_equal(latest, third) and not np.array_equal(latest, first)
 
 
+@pytest.mark.slow
 def test_clonex_learns_two_tasks_in_turn_and_keeps_the_first(tmp_path):
     """A random policy solves neither."""
     flags = "--tasks window-open-v3 drawer-close-v3 --steps-per-task 15000 --episode-length 100 --envs-per-task 4"

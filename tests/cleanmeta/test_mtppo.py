@@ -241,6 +241,7 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     assert np.isfinite(ppo.load_agent(tmp_path).eval_action(np.zeros((3, 39)), "push-v3")).all()
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
     """A random policy never opens the window."""
     flags = "--benchmark window-open-v3 --total-timesteps 24000 --envs-per-task 8 --final-eval-goals 10 --device cpu"

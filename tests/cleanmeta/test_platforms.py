@@ -79,6 +79,7 @@ def test_without_unixs_names_every_script_imports_and_spawned_workers_give_the_s
     assert learned(tmp_path / "run") == learned(finished)
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_refuses_an_environment_that_it_cannot_rebuild(tmp_path):
     done = run_elsewhere(tmp_path, inside_the_guard=True)
     assert done.returncode == 1 and "imports another make_env" in done.stderr

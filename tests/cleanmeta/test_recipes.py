@@ -117,6 +117,7 @@ def test_another_network(cook, tmp_path):
         template.load_agent(tmp_path / "run")
 
 
+@pytest.mark.slow
 def test_td3_improves_on_reach_and_resumes_exactly(cook, tmp_path):
     for folder, budget in [("a", 80), ("a", 240), ("b", 240)]:
         copy, _ = cook(

@@ -173,6 +173,7 @@ def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
     assert sac.load_tensors(tmp_path / "checkpoint.pt")["env_steps"] >= 480
 
 
+@pytest.mark.slow
 def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
     process = start(tmp_path, "--total-timesteps", "1e7", "--num-workers", 1)
     wait_for(has_evaluated(tmp_path))
@@ -283,6 +284,7 @@ def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
     assert (run / "checkpoint.pt").read_bytes() == before
 
 
+@pytest.mark.slow
 def test_tracking_offline(tmp_path):
     process = start(tmp_path, "--track", "--wandb-project-name", "a-project")
     assert process.wait(120) == 0, process.stdout.read()
@@ -290,6 +292,7 @@ def test_tracking_offline(tmp_path):
     assert all(text in record for text in (b"a-project", b"mt-custom__mtsac_mt", b"global_step", b"eval/success"))
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_a_progress_bar(tmp_path):
     near, far = pty.openpty()
     termios.tcsetwinsize(far, (24, 120))

@@ -501,6 +501,7 @@ def test_bad_flags(monkeypatch, capsys, tmp_path, flags, message):
     assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
     """A random policy never opens the window."""
     flags = "--benchmark window-open-v3 --total-timesteps 48000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
