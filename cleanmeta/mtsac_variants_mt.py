@@ -27,7 +27,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from importlib import metadata
-from operator import attrgetter
+from operator import attrgetter, methodcaller
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
 from typing import Annotated, Any, Literal, NamedTuple
@@ -39,15 +39,13 @@ import metaworld
 import mujoco
 import numpy as np
 import psutil
-import pydantic
 import torch
 import torch.nn.functional as F
 import tyro
 from gymnasium.spaces import Box
 from metaworld.sawyer_xyz_env import SawyerXYZEnv
-from metaworld.utils import reward_utils
 from numpy import ndarray
-from pydantic import Field
+from pydantic import BaseModel, Field, ValidationError
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
@@ -76,11 +74,11 @@ Record = dict[str, Any]  # settings, scores or saved state, by name
 Tensors = dict[str, Tensor]
 
 
-class Settings(pydantic.BaseModel, extra="forbid", allow_inf_nan=False):
+class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
     def __init__(self, remedy: str = "see --help", /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
-        except pydantic.ValidationError as error:
+        except ValidationError as error:
             first = error.errors()[0]
             raise Refusal(f"{flag(str(first['loc'][0])):.80} {first['input']!r:.80}: {first['msg']}; {remedy}") from None
 
@@ -955,13 +953,11 @@ def rotation_from_matrix(matrix: ndarray) -> SimpleNamespace:
 @functools.cache
 def with_fast_helpers(method: Any) -> Any:
     """A copy of a method of Meta-World's that calls quicker helpers. The metaworld package stays as it is."""
-    linalg = SimpleNamespace(norm=lambda x, ord=2: np.sqrt(np.asarray(x).dot(x)))
-    helpers: Record = {
-        "np": SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)}),
-        "reward_utils": SimpleNamespace(**vars(reward_utils) | {"tolerance": scalar_tolerance}),
-        "Rotation": SimpleNamespace(from_matrix=rotation_from_matrix),
-        "tolerance": scalar_tolerance,
-    }
+    linalg = SimpleNamespace(norm=lambda x, ord=2: np.float64(math.sqrt(np.asarray(x).dot(x))))
+    numpy = SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)})
+    rewards = SimpleNamespace(**vars(metaworld.utils.reward_utils) | {"tolerance": scalar_tolerance})
+    rotation = SimpleNamespace(from_matrix=rotation_from_matrix)
+    helpers = {"np": numpy, "reward_utils": rewards, "Rotation": rotation, "tolerance": scalar_tolerance}
     owner = method.__globals__[method.__qualname__.split(".")[0]]
     if method.__name__ == "compute_reward" and hasattr(owner, "_reward_pos"):  # which it calls by the name of its class
         helpers[owner.__name__] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
@@ -970,7 +966,7 @@ def with_fast_helpers(method: Any) -> Any:
 
 @functools.cache
 def load_model(path: str) -> mujoco.MjModel:
-    """Leaves out what only a camera sees, which is most of a model's memory and loading time."""
+    """Leaves out what only a camera sees, and the faces of the wrist's meshes. Collisions use only their convex hulls."""
     spec = mujoco.MjSpec.from_file(path)
     delete = getattr(spec, "delete", lambda item: item.delete())  # the second is MuJoCo 3.3.0's
     first_massive, last_massive = spec.compiler.inertiagrouprange
@@ -981,9 +977,19 @@ def load_model(path: str) -> mujoco.MjModel:
     used_meshes = {geom.meshname for geom in spec.geoms}
     for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
         delete(asset)
-    spec.visual.global_.bvactive = 0
     spec.memory = 2**25  # a scratch area this large is mapped apart from the heap, so only the used part takes memory
-    return spec.compile()
+    full = spec.copy().compile()
+    for mesh in [mesh for mesh in spec.meshes if mesh.file.endswith(("/eGripperBase.stl", "/l6.stl"))]:
+        triangles = np.fromfile(Path(spec.modelfiledir, spec.meshdir, mesh.file), "3f4, (3, 3)f4, u2", offset=84)["f1"]
+        faces = full.mesh_face[full.mesh(mesh.name).faceadr[0] :][: len(triangles)]
+        _, distinct = np.unique(faces, return_index=True)  # the vertices in MuJoCo's order, so that the hull is the same
+        mesh.file, mesh.uservert = "", triangles.reshape(-1, 3)[distinct].ravel()
+    model = spec.compile()
+    for name in filter(re.compile("(body|geom|dof|mesh)_(?!face|bvh|path)").match, dir(model)):
+        getattr(model, name)[:] = getattr(full, name)  # MuJoCo has centred each hull anew, which would change the rounding
+    model.bvh_aabb[:] = full.bvh_aabb[: model.nbvh]  # the bodies' bounding boxes, and then the meshes'
+    model.bvh_aabb[model.body_bvhnum.sum() :, 3:] = 9  # only rays use the latter, and any large box will do
+    return model
 
 
 class LeanEnv(SawyerXYZEnv):
@@ -995,7 +1001,6 @@ class LeanEnv(SawyerXYZEnv):
         self.get_body_com = functools.cache(lambda name: data.body(name).xpos)  # live views, looked up once
         self.fingertips = data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos
         self.mocap = data.mocap_pos[0]
-        self.pads = [model.geom("leftpad_geom").id, model.geom("rightpad_geom").id]
         return model, data
 
     def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
@@ -1021,8 +1026,8 @@ class LeanEnv(SawyerXYZEnv):
     tcp_center = property(lambda self: (self.fingertips[0] + self.fingertips[1]) / 2.0)
 
     def touching_object(self, object_geom_id: int) -> bool:
-        contacts, force = self.data.contact, dict.fromkeys(self.pads, 0.0)
-        for pair, address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
+        force = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
+        for pair, address in zip(self.data.contact.geom.tolist(), self.data.contact.efc_address.tolist(), strict=True):
             if object_geom_id in pair and (other := sum(pair) - object_geom_id) in force:
                 force[other] += self.data.efc_force[address]
         return min(force.values()) > 0
@@ -1164,8 +1169,8 @@ def start_episode(env: Any, args: Args, task: str, goal: ndarray, seed: int) -> 
 
 
 def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> tuple:
-    """The last observation, the summed reward, any success, the steps played, both ends, and the seconds taken."""
-    started, total_reward = time.perf_counter(), 0.0
+    """The last observation, the summed reward, any success, the steps played, both ends, and the CPU time taken."""
+    started, total_reward = time.thread_time(), 0.0
     steps, success, terminated, truncated = 0, False, False, False
     while steps < repeat and not (terminated or truncated):
         obs, reward, terminated, truncated, info = env.step(action.copy())
@@ -1174,25 +1179,25 @@ def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> tuple:
         steps += 1
         total_reward += float(reward)
         success = success or bool(info["success"])
-    return obs.ravel(), total_reward, success, steps, bool(terminated), bool(truncated), time.perf_counter() - started
+    return obs.ravel().tolist(), total_reward, success, steps, bool(terminated), bool(truncated), time.thread_time() - started
 
 
 class Simulator:
     """The rows that one process plays, by their numbers. Each is an ordinary Gymnasium environment."""
 
     def __init__(self, make_env: EnvBuilder, training_env: EnvBuilder, args: Args) -> None:
-        self.builders, self.args = {False: make_env, True: training_env}, args
+        self.builders, self.args, self.share = {False: make_env, True: training_env}, args, slice(None)
         self.pool: dict[tuple, Any] = {}  # by task, purpose and number; the stalest first
 
     def start(self, starts: dict[int, Start], training: bool) -> dict:
-        tasks = [task for task, _, _ in starts.values()]
+        tasks = [task for task, _, _ in starts.values()][self.share]
         keys = [(task, training, tasks[:place].count(task)) for place, task in enumerate(tasks)]
         idle = [key for key in self.pool if key not in keys]
         for key in idle[: max(len(idle) + len(keys) - POOL_SIZE, 0)]:
             self.pool.pop(key).close()
         for key in keys:
             self.pool[key] = self.pool.pop(key, None) or build_env(self.builders[training], key[0], self.args)
-        self.rows = dict(zip(starts, keys, strict=True))
+        self.rows = dict(zip(list(starts)[self.share], keys, strict=True))
         return self.restart(starts)
 
     def restart(self, starts: dict[int, Start]) -> dict:
@@ -1212,8 +1217,8 @@ class Simulator:
         np.random.seed()  # forked workers would all draw the same numbers
         with closing(self), suppress(EOFError, ConnectionError):
             while True:
-                method, *arguments = pipe.recv()
-                pipe.send(getattr(self, method)(*arguments))
+                call = pipe.recv()
+                pipe.send(call(self))
 
     def close(self) -> None:
         for env in self.pool.values():
@@ -1221,14 +1226,16 @@ class Simulator:
 
 
 class VectorEnv:
-    """Episodes in lockstep, each row on any task and goal. Workers step while the caller learns; then it steps its own."""
+    """Episodes in lockstep, each row on any task and goal. Workers step them while the caller learns."""
 
     def __init__(self, simulator: Simulator, num_workers: int, poll: Callable = lambda: None) -> None:
         self.simulator, self.poll = simulator, poll
         self.env_steps, self.waited_seconds = 0, 0.0
         self.workers: dict = {}  # the processes, by our end of their pipes
         context: Any = mp.get_context("fork" if sys.platform == "linux" and mp.get_start_method(True) != "spawn" else "spawn")
-        for _ in range(num_workers):
+        count = num_workers + 1 if num_workers > 0 else 0  # one more takes the caller's core whenever the caller waits
+        for index in range(count):
+            simulator.share = slice(index, None, count)
             ours, theirs = context.Pipe()
             worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
             self.workers[ours] = worker
@@ -1236,18 +1243,14 @@ class VectorEnv:
             worker.start()
             theirs.close()
 
-    def start(self, starts: list[Start], horizon: int, repeat: int = 1, training: bool = False, busy: float = 0) -> ndarray:
-        """Returns the first observations. The caller gets fewer rows if it learns for `busy` times the simulation."""
-        rows, workers = len(starts), len(self.workers)
-        own_rows = round(rows * max((1 + busy) / (workers + 1) - busy, 0))
-        theirs = np.linspace(0, rows, rows - own_rows, endpoint=False).astype(int).tolist()
-        shares = [theirs[worker::workers] for worker in range(workers)] + [sorted(set(range(rows)) - set(theirs))]
-        self.send([("start", {row: starts[row] for row in share}, training) for share in shares])
+    def start(self, starts: list[Start], horizon: int, repeat: int = 1, training: bool = False) -> ndarray:
+        """Returns the first observations."""
+        self.send("start", dict(enumerate(starts)), training)
         self.obs = np.array([obs for _, obs in sorted(self.receive().items())], float)
-        self.repeat, self.steps_left = repeat, np.full(rows, horizon)
-        self.steps, self.returns = np.zeros(rows, int), np.zeros(rows)
-        self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, rows), bool)
-        self.busy_seconds = self.simulated_seconds = 0.0
+        self.repeat, self.steps_left = repeat, np.full(len(starts), horizon)
+        self.steps, self.returns = np.zeros(len(starts), int), np.zeros(len(starts))
+        self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, len(starts)), bool)
+        self.simulated_seconds = 1e-6  # not 0, because Windows' clock can miss a short round
         return self.obs.copy()
 
     def step_async(self, actions: ndarray | Tensor) -> None:
@@ -1256,11 +1259,10 @@ class VectorEnv:
         if not np.isfinite(actions).all():
             raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
         self.repeats = np.minimum(self.steps_left, self.repeat)
-        self.send([("step", actions, self.repeats.tolist())] * (len(self.workers) + 1))
+        self.send("step", actions, self.repeats.tolist())
 
     def step_wait(self) -> tuple[ndarray, ndarray]:
         """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
-        self.busy_seconds += time.perf_counter() - self.sent_at
         outcomes, mean_rewards = self.receive(), np.zeros(len(self.obs))
         if rows := list(outcomes):
             obs, rewards, solved, steps, terminated, truncated, seconds = map(np.array, zip(*outcomes.values(), strict=True))
@@ -1275,17 +1277,17 @@ class VectorEnv:
             self.simulated_seconds += seconds.sum()
         return self.obs.copy(), mean_rewards
 
-    def send(self, calls: Sequence[tuple]) -> None:
-        """Each call is a method of `Simulator` and its arguments: one for each worker, and then this process's own."""
+    def send(self, *call: Any) -> None:
+        """Takes a method of `Simulator`, by name, and its arguments. With no workers, the call waits for `receive`."""
         self.poll()
-        for pipe, call in zip(self.workers, calls, strict=False):
+        self.call = methodcaller(*call)
+        for pipe in self.workers:
             with suppress(ConnectionError):  # `receive` names a dead worker
-                pipe.send(call)
-        self.own_call, self.sent_at = calls[-1], time.perf_counter()
+                pipe.send(self.call)
 
     def receive(self) -> dict:
         started = time.perf_counter()
-        replies = getattr(self.simulator, self.own_call[0])(*self.own_call[1:])
+        replies = {} if self.workers else self.call(self.simulator)
         for pipe, worker in self.workers.items():
             while not pipe.poll(0.2):
                 self.poll()
@@ -1411,7 +1413,7 @@ def write_atomically(path: Path, content: bytes) -> None:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file.fileno())
+            os.fsync(file)
         partial.replace(path)
         with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
             folder = os.open(path.parent, os.O_RDONLY)
@@ -1628,7 +1630,6 @@ class Run(ExitStack):
     def keep(self, replay: Any = None, **parts: Any) -> None:
         """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
         self.replay, self.parts = replay, parts
-        self.busy = 0.5 if replay else 0.0  # lately, the time spent learning between steps over that spent simulating
         for name, part in parts.items():
             if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
                 raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
@@ -1665,7 +1666,7 @@ class Run(ExitStack):
             self.row_goals = [self.goals["train"][task][goal] for task, goal in zip(self.tasks, goal_ids, strict=True)]
         seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(task_ids)).tolist()
         starts = list(zip(self.tasks, self.row_goals, seeds, strict=True))
-        return self.envs.start(starts, args.episode_length, args.action_repeat, training=True, busy=self.busy)
+        return self.envs.start(starts, args.episode_length, args.action_repeat, training=True)
 
     def log(self, row: Record) -> None:
         self.row |= row
@@ -1691,7 +1692,7 @@ class Run(ExitStack):
         """Makes every check, and only then writes. Returns whether there is work to do."""
         args, folder, about = self.args, self.folder, describe_run(self)
         config = args.model_dump(mode="json") | {"config": None, "run_dir": None, "run": about}
-        spare_cores = min(max(joblib.cpu_count() - args.torch_threads, 0), self.num_envs, 15)
+        spare_cores = min(joblib.cpu_count() - args.torch_threads, self.num_envs, 15)
         workers = spare_cores if args.num_workers is None else args.num_workers
         self.envs = self.enter_context(closing(VectorEnv(Simulator(make_env, training_env, args), workers, self.poll)))
         self._lock()
@@ -1709,7 +1710,7 @@ class Run(ExitStack):
             previous = signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
             self.callback(signal.signal, number, previous)
         self._write_first_files(config)
-        print(f"Training in {folder} from step {self.env_steps:,}, on {self.device} with {workers} workers", flush=True)
+        print(f"Training {folder} from step {self.env_steps:,} on {self.device}, {len(self.envs.workers)} workers", flush=True)
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
         self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, mininterval=interval))
         self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.env_steps))  # hides rows past the checkpoint
@@ -1775,8 +1776,7 @@ class Run(ExitStack):
 
     def _end_round(self, seconds: float) -> None:
         envs, tasks = self.envs, np.array(self.tasks)
-        busy = 1.1 * envs.busy_seconds / envs.simulated_seconds  # after an update, caches are cold and our own rows slower
-        self.env_steps, self.busy = envs.env_steps, (self.busy + busy) / 2 if self.env_steps else self.busy
+        self.env_steps = envs.env_steps
         self.seconds["simulation"] += envs.waited_seconds
         self.seconds["learning"] += seconds - envs.waited_seconds
         row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}

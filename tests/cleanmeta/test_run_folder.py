@@ -177,7 +177,7 @@ def test_a_folder_in_use_is_refused_and_a_dead_worker_ends_the_run(tmp_path):
 def test_a_frozen_worker_does_not_block_a_stop(tmp_path):
     process = start(tmp_path, "--total-timesteps", "1e7", "--num-workers", 1)
     wait_for(has_evaluated(tmp_path))
-    (worker,) = workers_of(process)
+    worker = workers_of(process)[0]
     try:
         worker.suspend()
         process.terminate()

@@ -5,9 +5,11 @@ import pickle
 import subprocess
 import sys
 import warnings
+from pathlib import Path
 from types import SimpleNamespace
 
 import metaworld
+import mujoco
 import numpy as np
 import pytest
 from helpers import ROOT, goals_of, started
@@ -147,3 +149,42 @@ def test_bodies_geoms_and_forces_that_are_looked_up_by_name_are_stocks():
     assert lean.data.geom("objGeom").xpos == pytest.approx(stock.data.geom("objGeom").xpos, abs=1e-9)
     assert lean.data.body("obj").cfrc_ext == pytest.approx(stock.data.body("obj").cfrc_ext, abs=1e-6)
     assert lean.data.body("obj").cfrc_ext.any()
+
+
+def test_the_models_of_mt50s_hundred_environments_fit_in_150_mb():
+    assert 2 * sum(sac.lean_env(name).model.nbuffer for name in sac.SUITES["mt50"]) < 150e6
+
+
+@pytest.mark.parametrize("mesh", ["eGripperBase", "l6"])
+def test_a_ray_meets_the_wrist_no_later_than_in_stock_and_misses_what_is_beside_it(mesh):
+    def distances(env):
+        sac.start_episode(env, sac.Args(), "reach-v3", goals_of("reach-v3")[0], 0)
+        is_mesh = env.model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
+        geom = np.flatnonzero(is_mesh & (env.model.geom_dataid == env.model.mesh(mesh).id) & (env.model.geom_contype > 0))[0]
+        rng = np.random.default_rng(0)
+        for direction in Rotation.random(200, rng=rng).apply([1, 0, 0]):
+            start = env.data.geom_xpos[geom] - direction + rng.uniform(-0.05, 0.05, 3)
+            yield mujoco.mj_rayMesh(env.model, env.data, geom, start, direction)
+
+    lean = np.array(list(distances(sac.lean_env("reach-v3"))))
+    stock = np.array(list(distances(metaworld.ALL_V3_ENVIRONMENTS["reach-v3"]())))
+    hit = stock >= 0  # the hull holds the mesh, so it is hit whenever the mesh is
+    assert hit.sum() > 20 and (lean[hit] >= 0).all() and (lean[hit] <= stock[hit] + 1e-6).all()
+    assert np.median(stock[hit] - lean[hit]) < 0.01 and (lean < 0).any()
+
+
+def test_a_task_with_a_model_file_of_its_own_equals_stock(tmp_path):
+    stock_class = metaworld.ALL_V3_ENVIRONMENTS["push-v3"]
+    assets = Path(metaworld.__file__).parent / "assets"
+    for folder in ("objects", "scene", "textures"):
+        (tmp_path / folder).symlink_to(assets / folder)
+    own_file = tmp_path / "my tasks/push.xml"
+    own_file.parent.mkdir()
+    own_file.write_text((assets / "sawyer_xyz/sawyer_push_v3.xml").read_text().replace('mass=".75"', 'mass="2"'))
+    own_class = type("OwnPush", (stock_class,), {"model_name": str(own_file)})
+    plays = []
+    for env in sac.lean_env(own_class), own_class():
+        sac.start_episode(env, sac.Args(), "push-v3", goals_of("push-v3")[0], 0)
+        plays.append([env.step(np.array([0, 0.1, -1, 1], np.float32))[0] for _ in range(40)])
+        assert env.model.body("obj").mass == 2
+    assert np.abs(np.subtract(*plays)).max() <= 1e-9

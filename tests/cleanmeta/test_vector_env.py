@@ -19,12 +19,12 @@ def vector_env(workers=0, make_env=template.make_env):
     return closing(template.VectorEnv(template.Simulator(make_env, make_env, template.Args()), workers))
 
 
-def play(workers, busy):
+def play(workers):
     rng, history = np.random.default_rng(0), []
     with vector_env(workers) as envs:
         for rows in (7, 2, 5):
             starts = [(task, GOALS[task][rng.integers(4)], 0) for task in rng.choice(list(GOALS), rows)]
-            history.append(envs.start(starts, horizon=11, repeat=2, busy=busy))
+            history.append(envs.start(starts, horizon=11, repeat=2))
             envs.steps_left[0] = 3
             while envs.steps_left.any():
                 envs.step_async(rng.uniform(-1, 1, (rows, 4)))
@@ -33,9 +33,9 @@ def play(workers, busy):
     return np.concatenate([part.ravel() for part in history])
 
 
-@pytest.mark.parametrize(("workers", "busy"), [(1, 0), (1, 0.4), (1, 5), (3, 0.1)])
-def test_outcome_does_not_depend_on_who_steps(workers, busy):
-    assert np.array_equal(play(workers, busy), play(0, 0))
+@pytest.mark.parametrize("workers", [1, 3])  # some of the latter get no row
+def test_outcome_does_not_depend_on_who_steps(workers):
+    assert np.array_equal(play(workers), play(0))
 
 
 def test_a_held_action_equals_single_steps():
@@ -51,11 +51,13 @@ def test_a_held_action_equals_single_steps():
     assert np.array_equal(held_obs, obs) and held_reward == pytest.approx(envs.returns / 3)
 
 
-def test_a_dead_worker_is_named():
-    with vector_env(1) as envs, pytest.raises(ChildProcessError, match=r"worker \d+ died"):
-        (worker,) = envs.workers.values()
+@pytest.mark.parametrize("index", [0, -1])
+def test_a_dead_worker_is_named(index):
+    with vector_env(1) as envs:
+        worker = list(envs.workers.values())[index]
         os.kill(worker.pid, signal.SIGKILL)
-        envs.start([("reach-v3", GOALS["reach-v3"][0], 0)] * 2, 1)
+        with pytest.raises(ChildProcessError, match=f"worker {worker.pid} died"):
+            envs.start([("reach-v3", GOALS["reach-v3"][0], 0)] * 2, 1)
 
 
 class Scripted(gymnasium.Wrapper):
