@@ -11,20 +11,15 @@ from pathlib import Path
 
 import joblib
 import torch
-from pydantic import BaseModel
+import tyro
 
 from .common.errors import command
-from .common.flags import parse_flags
 from .common.scripts import BUNDLED
 from .common.tables import Table
 from .timing.training import train, watch
 
 TIME_LIMIT = 1800  # seconds for any one row
 STEPS = 24_000  # every script has begun to learn by then
-
-
-class Options(BaseModel):
-    __doc__ = __doc__
 
 
 def check(name: str, measure: Callable, arguments: list, result: str = "") -> list:
@@ -57,7 +52,7 @@ def training(script: str, device: str, mode: str) -> tuple:
 
 @command
 def main() -> int:
-    parse_flags(Options, sys.argv[1:])
+    tyro.cli(lambda: None, description=__doc__)  # it has no flags but --help
     device, cores = "cuda" if torch.cuda.is_available() else "cpu", min(joblib.cpu_count(), 16)
     path = Path("runs", time.strftime("gpu-check-%Y%m%d-%H%M%S.md"))
     path.parent.mkdir(exist_ok=True)

@@ -29,7 +29,7 @@ class Options:
 
     only: tuple[str, ...] = NAMES  # the sections to measure
     against: str | None = None  # another version of mtsac_mt.py, for the sections `variants` and `command` to compare with
-    turns: Annotated[int, whole(1, 100)] = 2  # how many times each script of `variants` trains
+    turns: Annotated[int, whole(1, 100)] = 2  # how many times each pair of scripts in `variants` trains
     json: Path | None = None  # also write the rows and the hardware to this file
 
 
@@ -40,7 +40,7 @@ def main() -> None:
         raise UserError(f"--only has no section {shortened(unknown[0])!r}; choose from {', '.join(NAMES)}")
     check_json_output(options.json, lambda content: content.keys() == {"versions", "hardware", "header", "rows"})
     against = find_script(options.against) if options.against else None
-    chosen = [*options.only, "variants"] if against and "command" not in options.only else options.only
+    chosen = [*options.only, "variants"] if against and not {"command", "command-mt50"} & set(options.only) else options.only
     rows_by_section = sections(against, options.turns)
     rows: list[list] = []
     for name in dict.fromkeys(chosen):

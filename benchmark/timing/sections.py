@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import joblib
+import numpy as np
 
 from ..common.scripts import BUNDLED
 from ..common.simulator import SUITES
@@ -26,7 +27,7 @@ TRAININGS = {  # the method, its script, the benchmark and the steps
     "cw10": ("ClonEx-SAC, a whole run", "sac_cw", "cw10", 1_500_000),
     "template": ("the template", "template", "mt10", 96_000),
 }
-TURNS = {"MT10": ["--total-timesteps", 25_000], "MT50": ["--benchmark", "mt50", "--total-timesteps", 45_000]}
+TURNS = {"MT10": ["--total-timesteps", 50_000], "MT50": ["--benchmark", "mt50", "--total-timesteps", 60_000]}
 Rows = Iterator[list]
 
 
@@ -51,28 +52,30 @@ def training(method: str, script: str, benchmark: str, steps: int) -> Rows:
 def variants(against: Path | None, turns: int) -> Rows:
     """MT-SAC beside itself with a wrapper, and beside another version on one core and on two."""
     most_cores = min(joblib.cpu_count(), 2)
-    (wrapped, _), (bare, _) = train_in_turns([["-m", f"{__package__}.wrapped"], [SAC]], TURNS["MT10"], most_cores, turns)
+    wrapped, bare = train_in_turns(["-m", f"{__package__}.wrapped"], [SAC], TURNS["MT10"], most_cores, turns)
     yield row("Training with a do-nothing wrapper, MT-SAC, MT10", wrapped, bare, "steps/s", "the bare environment")
     if not against:
         return
     for benchmark, flags in TURNS.items():
         for cores in range(1, most_cores + 1):
-            (speed, memory), (other_speed, other_memory) = train_in_turns([[SAC], [against]], flags, cores, turns)
-            name = f"MT-SAC, {benchmark}, {'one core' if cores == 1 else 'two cores'}"
-            yield row(f"Training, {name}", speed, other_speed, "steps/s", "another version")
-            yield row(f"Memory of all processes, {name}", memory, other_memory, "GB", "another version")
+            speed, other_speed = train_in_turns([SAC], [against], flags, cores, turns)
+            name = f"Training, MT-SAC, {benchmark}, {'one core' if cores == 1 else 'two cores'}"
+            yield row(name, speed, other_speed, "steps/s", "another version")
 
 
-def whole_command(against: Path | None) -> Rows:
-    measure = "The whole default command, MT-SAC, MT10"
+def whole_command(benchmark: str, against: Path | None) -> Rows:
+    measure = f"The whole default command, MT-SAC, {benchmark.upper()}"
     with tempfile.TemporaryDirectory() as folder:
-        seconds, _ = watch([SAC, "--device", "cpu", "--run-dir", Path(folder, "ours")])
+        flags = ["--benchmark", benchmark, "--device", "cpu", "--run-dir"]
+        seconds, memory = watch([SAC, *flags, Path(folder, "ours")])
         if against:
-            other_seconds, _ = watch([against, "--device", "cpu", "--run-dir", Path(folder, "other")])
+            other_seconds, _ = watch([against, *flags, Path(folder, "other")])
     yield row(measure, seconds, other_seconds, "s", "another version") if against else [measure, f"{seconds:.0f} s", "", ""]
+    yield ["Its peak memory, by quarter", ", ".join(f"{part.max():.2f} GB" for part in np.array_split(memory, 4)), "", ""]
 
 
 def sections(against: Path | None, turns: int) -> dict[str, Rows]:
     """Nothing is measured until a section's rows are read."""
-    found = {"wrapper": simulation(), "variants": variants(against, turns), "command": whole_command(against)}
+    found = {"wrapper": simulation(), "variants": variants(against, turns)}
+    found |= {"command": whole_command("mt10", against), "command-mt50": whole_command("mt50", against)}
     return found | {name: training(*details) for name, details in TRAININGS.items()}

@@ -40,33 +40,39 @@ launch.main()
 def test_scripts_train_in_turns_and_are_set_beside_their_baselines(monkeypatch, tmp_path):
     other = tmp_path / "other.py"
     other.touch()
-    speeds, order = {other: 1000, SCRIPT: 990, "-m": 495}, []
+    speeds = {other: 1000, SCRIPT: 990, "-m": 495}
 
-    def pretend(arguments, cores):
-        order.append((arguments[0], cores))
-        return cores * speeds[arguments[0]], speeds[arguments[0]] / 2000
+    def pretend(arguments, cores, side):
+        return cores * speeds[arguments[0]] / 2, 0  # it has run for half of the time
 
     monkeypatch.setattr(training, "train", pretend)
     monkeypatch.setattr(sections.joblib, "cpu_count", lambda: 8)
     for _ in range(2):  # the second call replaces the file of the first
         assert call(speed, "--only", "variants,variants", "--against", other, "--json", tmp_path / "s") == 0
-    assert order[:8] == [("-m", 2), (SCRIPT, 2), (SCRIPT, 2), ("-m", 2), (SCRIPT, 1), (other, 1), (other, 1), (SCRIPT, 1)]
     written = json.loads((tmp_path / "s").read_bytes())
     assert list(written) == ["versions", "hardware", "header", "rows"]
     rows = {measure: cells for measure, *cells in written["rows"]}
-    assert len(rows) == len(written["rows"]) == 9
+    assert len(rows) == len(written["rows"]) == 5
     assert rows["Training with a do-nothing wrapper, MT-SAC, MT10"][::2] == ["990 steps/s", "0.50"]
     assert rows["Training, MT-SAC, MT50, two cores"] == ["1,980 steps/s", "2,000 steps/s, another version", "0.99"]
-    assert rows["Memory of all processes, MT-SAC, MT50, one core"] == ["0.495 GB", "0.5 GB, another version", "0.99"]
 
 
-def test_the_whole_command_is_set_beside_another_versions(monkeypatch, tmp_path):
+@pytest.mark.parametrize("section", ["command", "command-mt50"])
+def test_the_whole_command_is_set_beside_another_versions(monkeypatch, tmp_path, section):
     other = tmp_path / "other.py"
     other.touch()
-    monkeypatch.setattr(sections, "watch", lambda arguments: (200 if arguments[0] == other else 70, 1))
-    assert call(speed, "--only", "command", "--against", other, "--json", tmp_path / "s") == 0
-    (row,) = json.loads((tmp_path / "s").read_bytes())["rows"]
-    assert row[1:] == ["70 s", "200 s, another version", "0.35"]
+    monkeypatch.setattr(sections, "watch", lambda arguments: (200 if arguments[0] == other else 70, [0, 5, 2, 1, 3, 3, 4, 0]))
+    assert call(speed, "--only", section, "--against", other, "--json", tmp_path / "s") == 0
+    seconds, memory = json.loads((tmp_path / "s").read_bytes())["rows"]
+    assert seconds[1:] == ["70 s", "200 s, another version", "0.35"]
+    assert memory[1] == "5.00 GB, 2.00 GB, 3.00 GB, 4.00 GB"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="listens for a POSIX signal")
+def test_a_command_with_a_side_is_paused_and_resumed_until_it_ends():
+    program = "import signal; signal.signal(signal.SIGCONT, lambda *_: exit(7)); [signal.pause() for _ in range(9)]"
+    with pytest.raises(UserError, match="exit code 7"):
+        training.watch(["-c", program], time_limit=60, side=1)
 
 
 def test_every_script_has_a_training_row():
