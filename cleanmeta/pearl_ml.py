@@ -115,7 +115,7 @@ class Args(Settings):
     exp_name: Text = Path(__file__).stem  # the experiment's name
     run_dir: Text | None = None  # the run's folder, by default a new one under runs/; a run that is there resumes
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # simulation processes; by default the spare cores
+    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # cores for simulation; by default the spare ones
     torch_threads: Many = 1  # threads for learning on the CPU; runs repeat bit for bit only with 1
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d\d?)?)$")] = "auto"  # auto, cpu, cuda or cuda:N
     compile: bool = False  # compile the losses, and on a GPU replay each update as a CUDA graph
