@@ -1915,14 +1915,14 @@ new_agent = torch.random.fork_rng(devices=[])(make_agent)  # leaves the caller's
 
 
 def write_atomically(path: Path, content: bytes) -> None:
-    partial = path.with_name(path.name + ".partial")
+    partial = Path(f"{path}.partial")
     path.parent.mkdir(exist_ok=True)
     with ExitStack() as stack:
         stack.callback(partial.unlink, missing_ok=True)
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
-            os.fsync(file)
+            os.fsync(file.fileno())
         partial.replace(path)
         with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
             folder = os.open(path.parent, os.O_RDONLY)
