@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.installed
 
-.PHONY: install train test test-all test-oldest test-newest test-slurm lint sync results speed gpu-check baselines
+.PHONY: install train test test-slow test-all test-oldest test-newest test-slurm lint sync results speed gpu-check baselines
 
 $(READY): requirements.txt
 	$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("cleanmeta needs Python 3.11 or newer: set PYTHON")'
@@ -18,6 +18,9 @@ train: $(READY)
 
 test: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-slow: $(READY)
+	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m slow $(ARGS)
 
 test-all: $(READY)
 	$(BIN)/python -m pytest --numprocesses 2 --dist worksteal -m 'not slurm' $(ARGS)

@@ -99,11 +99,26 @@ def edited_copy(script, path, *edits):
     for old, new in edits:
         assert text.count(old) == 1, old
         text = text.replace(old, new)
+    return imported(text, path)
+
+
+def imported(text, path):
     path.write_text(text, encoding="utf-8")
     spec = importlib.util.spec_from_file_location(path.stem, path)
     module = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def without_aids(script, path):
+    """Imports a copy of the script without its section of aids, edited as the comment in `train` says."""
+    text = Path(script.__file__).read_text(encoding="utf-8")
+    advice = re.search(r"For the textbook algorithm, (.*?)delete section (\d+)", re.sub(r"\n *# ", " ", text))
+    first = text.index(f"# ======== {advice[2]}. Aids.")
+    text = text[:first] + text[text.index("# ==================== Below this line", first) :]
+    for textbook_name, aided_name in re.findall(r"(\w+) for (\w+)", advice[1]):
+        text = re.sub(rf"\b{aided_name}\b", textbook_name, text)
+    return imported(text, path)
 
 
 def read_config(folder):
@@ -205,7 +220,7 @@ def started(task, goal, **settings):
     """A lean environment, and its first observation on this goal."""
     args = template.Args(**settings)
     env = template.make_env(task, args)
-    return env, template.start_episode(env, args, task, goal, 0)
+    return env, template.start_episode(env, args, template.Start(task, goal, 0))
 
 
 def wrap_envs(monkeypatch, script, wrapper, builder="make_env"):
