@@ -669,7 +669,7 @@ class Learner(nn.Module):
         # Without --compile and --amp, these are the plain functions.
         self.critic_loss = accelerated(critic_loss, args, device)
         self.actor_loss = accelerated(actor_loss, args, device)
-        self.is_graphed = args.compile and device.type == "cuda"
+        self.is_graphed = uses_cuda_graph(args, device)
         self.graph: CudaGraphed | None = None  # set it to None whenever a tensor or a number that it holds is replaced
         # Losses to log stay on the device until the iteration ends, because reading them waits for the GPU.
         self.latest = {name: torch.zeros((), device=device) for name in LOGGED}
@@ -1409,15 +1409,25 @@ def given_settings(args: Args) -> Json:
         return {**choose_tasks(checked(content, path)), **flags}
     # A run's config.json holds its defaults too. They give way to those of another benchmark, preset or method.
     choices = choices_behind(choose_tasks(recorded_settings(path)))
-    return dict(with_preset(choose_tasks({**choices, **flags})))
+    given = choose_tasks({**choices, **flags})
+    folder = existing_run(given)
+    if folder is not None:  # one that departs from those defaults is another run, and must not pass for this one
+        given.update(with_preset(given).model_dump(include=set(read_config(folder)["run"]["departures"])))
+    return given
+
+
+def existing_run(given: Json) -> Path | None:
+    """The folder of --run-dir, if it holds a run."""
+    if not given.get("run_dir"):
+        return None
+    folder = Path(given["run_dir"]).expanduser()
+    return folder if (folder / CONFIG).exists() else None
 
 
 def settings_to_resume(given: Json) -> Json | None:
     """The settings of the run in --run-dir, or None if a new run is to start."""
-    if not given.get("run_dir"):
-        return None
-    folder = Path(given["run_dir"]).expanduser()
-    if not (folder / CONFIG).exists():
+    folder = existing_run(given)
+    if folder is None:
         return None
     own = own_settings(folder)
     is_same_run = all(given[name] == own[name] for name in given if name not in FREE_SETTINGS)
@@ -1525,6 +1535,10 @@ def check_memory(nbytes: int, device: torch.device, remedy: str) -> None:
         memory = psutil.virtual_memory().total
     if nbytes > memory:
         raise Refusal(f"storage needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {remedy}")
+
+
+def uses_cuda_graph(args: Args, device: torch.device) -> bool:
+    return args.compile and device.type == "cuda"
 
 
 class CudaGraphed:
@@ -2578,8 +2592,8 @@ def read_config(folder: Path) -> Json:
 
 def foreign_options(config: Json) -> list[str]:
     """The options that a run was given, and that this script lacks."""
-    names = [name for name in config if name not in Args.model_fields and name != "run"]
-    return [name for name in names if config[name] is not None]
+    unused = set() if config.get("init_from") else {"init_from", "frozen_rounds"}  # these act only in a warm start
+    return [name for name in config if name not in {"run", *Args.model_fields, *unused}]
 
 
 def own_script(folder: Path) -> str:
@@ -2829,10 +2843,11 @@ def describe_run(run: "Run", networks: Parts) -> Json:
 
 
 def changed_settings(run: "Run", about: Json) -> set[str]:
-    """The free settings that have changed since the run last trained. It refuses a folder that holds another run."""
+    """The settings that have changed since the run last trained. It refuses a folder that holds another run."""
     own = own_settings(run.folder)
     changed = {name: value for name, value in run.args if value != own[name]}
-    refused = [f"{flag(name)} was {own[name]}, now {changed[name]}" for name in changed if name not in run.free_settings]
+    may_change = {*run.free_settings, *run.movable_settings}
+    refused = [f"{flag(name)} was {own[name]}, now {changed[name]}" for name in changed if name not in may_change]
     has_other_goals = read_config(run.folder)["run"]["goals_sha256"] != about["goals_sha256"]
     if refused or has_other_goals:
         raise Refusal(f"{run.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
@@ -3101,11 +3116,13 @@ class Run:
         num_envs: int | None = None,  # by default --envs-per-task for each task
         score: Callable[["Run", Any, int], Json] = score_agent,  # of an agent, on that many goals of each task
         learns_while_playing: bool = False,
-        free_settings: Set[str] = FREE_SETTINGS,
+        free_settings: Set[str] = FREE_SETTINGS,  # may change on resuming
+        movable_settings: Set[str] = frozenset(),  # may too, but count as departures
     ) -> None:
         self.args = args
         self.learns_while_playing = learns_while_playing
         self.free_settings = free_settings
+        self.movable_settings = movable_settings
         self.device = choose_device(args.device)
         self.started = time.monotonic()
         default_name = f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}"
