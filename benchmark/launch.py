@@ -28,8 +28,9 @@ from .evaluating.rendering import choose_backend
 from .launching.jobs import Job
 from .launching.local import run_locally
 from .launching.plan import MOST_RUNS, OUTER_COMMA, folder_part, minutes, parse_seeds, parse_sweeps, plan_jobs
+from .reporting.folder import check_report_folder
 from .reporting.groups import choose_group, group_runs
-from .reporting.output import check_report_folder, report
+from .reporting.output import report
 from .reporting.runs import find_runs
 
 

@@ -27,7 +27,7 @@ class Options(BaseModel):
     baseline: str | None = None  # compare every other experiment with this one, given by its folder or its name
     label: Annotated[UseAppendAction[list[tuple[str, str]]], arg(metavar="DIR LABEL")] = []  # rename an experiment
     at_steps: Annotated[int, whole(1, 10**13)] | None = None  # score every run by the evaluation that it logged at this step
-    published: bool = True  # draw the published scores as horizontal lines
+    published: bool = True  # draw the papers' scores as horizontal lines
     minutes: bool = True  # draw success against minutes as well as against steps
 
 
@@ -36,8 +36,16 @@ def main() -> int:
     flags = parse_flags(Options, sys.argv[1:])
     if not flags.folders:
         raise UserError("give at least one run folder, or a folder that holds some")
-    figures = {"published": flags.published, "minutes": flags.minutes}
-    return report(flags.folders, flags.out, flags.format, flags.baseline, flags.label, flags.at_steps, **figures)
+    return report(
+        folders=[folder.expanduser() for folder in flags.folders],
+        out=flags.out.expanduser() if flags.out else None,
+        style=flags.format,
+        baseline=flags.baseline,
+        labels=flags.label,
+        at_steps=flags.at_steps,
+        published=flags.published,
+        minutes=flags.minutes,
+    )
 
 
 if __name__ == "__main__":

@@ -1,10 +1,16 @@
 """How every tool refuses bad input: one message, exit code 2, no traceback."""
 
+import difflib
 import functools
 import io
 import re
+import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+
+REFUSED = 2  # the exit code
+LONGEST_MESSAGE = 1500
+UNPRINTABLE_SURROGATES = r"[\ud800-\udc7f\udd00-\udfff]"  # JSON can hold these, and no encoding can
 
 
 class UserError(Exception):
@@ -13,8 +19,16 @@ class UserError(Exception):
 
 def shortened(value: object, width: int = 80) -> str:
     """For quoting a user's value, which may have any length."""
-    text = re.sub(r"[\ud800-\udc7f\udd00-\udfff]", "?", str(value))  # JSON can hold these, and no encoding can
-    return text if len(text) <= width else f"{text[: width // 2]}...{text[-width // 2 :]}"
+    text = re.sub(UNPRINTABLE_SURROGATES, "?", str(value))
+    if len(text) <= width:
+        return text
+    return f"{text[: width // 2]}...{text[-width // 2 :]}"
+
+
+def nearest(word: str, choices: Iterable[str]) -> str:
+    """The clause of a refusal that suggests the choice which `word` resembles. Empty if it resembles none."""
+    matches = difflib.get_close_matches(word, list(choices), n=1)
+    return f"; did you mean {matches[0]}?" if matches else ""
 
 
 def command(tool: Callable[[], int | None]) -> Callable[[], None]:
@@ -28,9 +42,9 @@ def command(tool: Callable[[], int | None]) -> Callable[[], None]:
         try:
             sys.exit(tool())
         except (UserError, OSError) as error:
-            print(f"error: {shortened(error, 1500)}", file=sys.stderr)
-            sys.exit(2)
+            print(f"error: {shortened(error, LONGEST_MESSAGE)}", file=sys.stderr)
+            sys.exit(REFUSED)
         except KeyboardInterrupt:
-            sys.exit(130)
+            sys.exit(128 + signal.SIGINT)
 
     return main

@@ -9,16 +9,24 @@ from pydantic import BaseModel, ValidationError
 
 from .errors import UserError, shortened
 
-RUN_FILES = "config.json", "evals.jsonl", "result.json", "policy.pt", "checkpoint.pt", "script.py"
-CONFIG, EVALS, RESULT, POLICY, CHECKPOINT, SCRIPT = RUN_FILES
+CONFIG = "config.json"
+EVALS = "evals.jsonl"
+RESULT = "result.json"
+POLICY = "policy.pt"
+CHECKPOINT = "checkpoint.pt"
+SCRIPT = "script.py"
+RUN_FILES = (CONFIG, EVALS, RESULT, POLICY, CHECKPOINT, SCRIPT)
 LAUNCH_RECORD = "launch.json"
 LAUNCH_LOG = "output.log"
-LARGEST_FILE = 10_000_000
+LARGEST_FILE = 10_000_000  # bytes
+LARGEST_LAUNCH_RECORD = 3 * LARGEST_FILE  # it quotes the --config file, in hexadecimal
+
+Json = dict[str, Any]
 Model = TypeVar("Model", bound=BaseModel)
 
 
 class DamagedFile(UserError):
-    pass
+    """A file that is missing, too large, or not what its name promises."""
 
 
 def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
@@ -29,7 +37,7 @@ def read_bytes(path: Path, limit: int = LARGEST_FILE) -> bytes:
     return path.read_bytes()
 
 
-def parse_object(text: bytes | str, where: str) -> dict[str, Any]:
+def parse_object(text: bytes | str, where: str) -> Json:
     try:
         content = json.loads(text)
     except RecursionError:
@@ -41,11 +49,11 @@ def parse_object(text: bytes | str, where: str) -> dict[str, Any]:
     return content
 
 
-def read_object(path: Path) -> dict[str, Any]:
+def read_object(path: Path) -> Json:
     return parse_object(read_bytes(path), str(path))
 
 
-def validated(model: type[Model], content: dict[str, Any], where: object) -> Model:
+def validated(model: type[Model], content: Json, where: object) -> Model:
     try:
         return model.model_validate(content)
     except ValidationError as error:
@@ -54,10 +62,10 @@ def validated(model: type[Model], content: dict[str, Any], where: object) -> Mod
         raise DamagedFile(f"{where} has no valid {shortened(key)} ({first['msg']})") from None
 
 
-def read_launch_record(folder: Path) -> dict[str, Any]:
+def read_launch_record(folder: Path) -> Json:
     """Empty if it is missing or damaged: the script's own files then decide."""
     try:
-        return parse_object(read_bytes(folder / LAUNCH_RECORD, 3 * LARGEST_FILE), LAUNCH_RECORD)  # it quotes --config
+        return parse_object(read_bytes(folder / LAUNCH_RECORD, LARGEST_LAUNCH_RECORD), LAUNCH_RECORD)
     except (DamagedFile, OSError):
         return {}
 

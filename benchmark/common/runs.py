@@ -1,37 +1,50 @@
 """A run's config.json and evaluations, checked as far as the tools rely on them. Other keys are kept as they are."""
 
+import re
 import shlex
 from pathlib import Path
 from statistics import fmean
-from typing import Annotated, Any, Self
+from typing import Annotated, Self
 
 from pydantic import BaseModel, Field, JsonValue, model_validator
 
 from .errors import UserError, shortened
-from .files import CONFIG, DamagedFile, read_object, validated
+from .files import CONFIG, DamagedFile, Json, read_object, validated
+from .flags import HIGHEST_SEED
 
 RUN_FORMAT = 2
 GOALS_PER_TASK = 50
-SPLITS = "train", "test"
+SPLITS = ("train", "test")
+GOAL_COUNT = re.compile(r"(\d{1,9})-goals/")  # in a protocol's name
+TRIAL_SHAPE = re.compile(r"last-(?P<scored>\d{1,9})-of-(?P<played>\d{1,9})-episodes")  # in a meta-RL protocol's name
+
 # A resumed run may change the free settings. Of these, only the result settings can change its score.
 RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
 FREE_SETTINGS = RESULT_SETTINGS | {"config", "run_dir", "exp_name", "checkpoint_seconds", "eval_every", "eval_goals"}
 FREE_SETTINGS |= {"device", "compile", "num_workers", "torch_threads", "track", "wandb_project_name", "wandb_entity"}
+FREE_SETTINGS |= {"save_every"}
+
 Rate = Annotated[float, Field(ge=0, le=1)]
 Trial = Annotated[list[Rate], Field(max_length=1000)]  # success in each episode
 
 
 class Open(BaseModel, extra="allow", strict=True):
+    """A JSON object that may have more keys than those which are declared."""
+
     __pydantic_extra__: dict[str, JsonValue] = Field(init=False)  # which also limits how deeply they nest
 
 
 class Lineage(Open):
+    """What a run trained on, and the run that it started from."""
+
     train_tasks: list[str] = []
     parent: "Parent | None" = None
 
     def ancestors(self) -> list["Parent"]:
         """The runs that a warm start descends from, nearest first."""
-        return [self.parent, *self.parent.ancestors()] if self.parent else []
+        if self.parent is None:
+            return []
+        return [self.parent, *self.parent.ancestors()]
 
     def trained_tasks(self) -> set[str]:
         """Those that the run or any ancestor trained on. No other task may be called unseen."""
@@ -39,6 +52,8 @@ class Lineage(Open):
 
 
 class Parent(Lineage):
+    """The run that --init-from named."""
+
     path: str = ""
     env_steps: int | None = None
     policy_sha256: str | None = None
@@ -60,6 +75,7 @@ class Record(Stage, Lineage):
     """What a script writes under `run`."""
 
     id: str | None = None
+    outside: dict[str, JsonValue] | None = None  # in a folder of `evaluate.py --out`, the agent that it scored
     script: str = ""
     script_sha256: str | None = None
     train_tasks: list[str]
@@ -78,23 +94,26 @@ class Record(Stage, Lineage):
 
 
 class Config(Open):
+    """A run's settings, and its record."""
+
     benchmark: str
     exp_name: str = "run"
     preset: str = ""
     seed: int = 0
-    goal_seed: int = Field(42, ge=0, le=2**32 - 2)
+    goal_seed: int = Field(42, ge=0, le=HIGHEST_SEED)
     tasks: list[str] = []
     reward_function_version: str = "v2"
     train_goals: int | str = GOALS_PER_TASK
     run: Record
 
     @property
-    def settings(self) -> dict[str, Any]:
+    def settings(self) -> Json:
         return {name: value for name, value in self if name != "run"}
 
     def conditions(self) -> list[str]:
-        """Where the run's training leaves the benchmark as published. These are named beside its results."""
+        """Where the run's training leaves the standard benchmark. These are named beside its results."""
         named = {
+            "outside agent": self.run.outside is not None,
             "warm start": self.run.parent,
             "goal shown": self.settings.get("show_goal"),
             "changed make_env": self.run.history("environment"),
@@ -121,6 +140,7 @@ class Scores(Open):
 
     success: Rate
     by_task: dict[str, Rate] = Field(min_length=1, max_length=200)
+    by_goal: dict[str, list[Rate | bool]] = {}  # older runs lack it
     by_episode: Trial = []
     by_task_and_episode: dict[str, Trial] = {}
     protocol: str = ""
@@ -137,8 +157,24 @@ class Scores(Open):
         by_task = {task: self.by_task[task] for task in tasks}
         trials = {task: trial for task, trial in self.by_task_and_episode.items() if task in by_task}
         by_episode = [fmean(episode) for episode in zip(*trials.values(), strict=True)]
-        rates: Any = {"by_task": by_task, "by_episode": by_episode, "by_task_and_episode": trials}
-        return Scores(success=fmean(by_task.values()), protocol=self.protocol, **rates)
+        return Scores(
+            success=fmean(by_task.values()),
+            by_task=by_task,
+            by_goal={task: goals for task, goals in self.by_goal.items() if task in by_task},
+            by_episode=by_episode,
+            by_task_and_episode=trials,
+            protocol=self.protocol,
+        )
+
+    def goals_per_task(self) -> int | None:
+        """None if the protocol's name does not say."""
+        count = GOAL_COUNT.search(self.protocol)
+        return int(count[1]) if count else None
+
+    def unscored_episodes(self) -> int | None:
+        """How many episodes of a meta-RL trial came before the scored ones."""
+        trial = TRIAL_SHAPE.search(self.protocol)
+        return int(trial["played"]) - int(trial["scored"]) if trial else None
 
 
 class Evaluation(Scores):
@@ -156,9 +192,12 @@ class Evaluation(Scores):
 
     @model_validator(mode="after")
     def check_stages(self) -> Self:
-        shapes = {tuple(map(len, curves)) for curves in (self.learning_curves, self.curves_alone or self.learning_curves)}
-        expected = (max([1, *map(len, self.learning_curves)]),) * len(self.sequence)
-        if self.sequence and (shapes != {expected} or not len(self.by_stage) == len(self.when_learned) == len(expected)):
+        if not self.sequence:
+            return self
+        staged = [self.by_stage, self.when_learned, self.learning_curves, self.curves_alone or self.learning_curves]
+        has_every_stage = all(len(items) == len(self.sequence) for items in staged)
+        curve_lengths = {len(curve) for curve in self.learning_curves + self.curves_alone}
+        if not has_every_stage or len(curve_lengths) > 1 or 0 in curve_lengths:
             raise ValueError("every stage of the sequence needs its scores and its curve")
         return self
 

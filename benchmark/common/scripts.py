@@ -4,7 +4,7 @@ from pathlib import Path
 
 import cleanmeta
 
-from .errors import UserError
+from .errors import UserError, shortened
 
 BUNDLED = {path.stem: path for path in sorted(Path(cleanmeta.__file__).parent.glob("[!_]*.py"))}
 
@@ -16,4 +16,4 @@ def find_script(name: str) -> Path:
         return path.absolute()
     if str(path.parent) in (".", "cleanmeta") and path.stem in BUNDLED:
         return BUNDLED[path.stem]
-    raise UserError(f"there is no script {name}; give a Python file's path, or one of: {', '.join(BUNDLED)}")
+    raise UserError(f"there is no script {shortened(name, 200)}; give a Python file's path, or one of: {', '.join(BUNDLED)}")

@@ -1,9 +1,9 @@
 """Each experiment against a baseline. A verdict needs the same problem on both sides."""
 
 import math
-import re
-from typing import Any
+from typing import NamedTuple
 
+from ..common.runs import GOAL_COUNT
 from ..common.tables import Cell, Estimate, Table
 from .groups import Group
 from .intervals import difference, probability_of_improvement
@@ -11,43 +11,72 @@ from .runs import STEP_TOLERANCE
 
 AMPLE_SEEDS = 10
 TASKS_LISTED = 3
-FIGURES = "Difference (points)", "Probability of improvement (%)"
-GOAL_COUNT = re.compile(r"(\d+)-goals/")  # in a protocol's name
+DIFFERENCE = "Difference (points)"
+IMPROVEMENT = "Probability of improvement (%)"
 
 
-def paired_parts(groups: list[Group], baseline: Group) -> list[tuple[Group, Group]]:
-    """A meta-RL experiment is compared split by split."""
-    return [pair for group in groups if group is not baseline for pair in zip(group.parts(), baseline.parts(), strict=False)]
+class Pair(NamedTuple):
+    """An experiment and its baseline, or one part of each in meta-RL."""
+
+    group: Group
+    baseline: Group
+
+    def shared_tasks(self) -> list[str]:
+        theirs = set(self.baseline.tasks)
+        return [task for task in self.group.tasks if task in theirs]
+
+    def task_differences(self) -> dict[str, Estimate]:
+        return {task: difference(self.group.scores([task]), self.baseline.scores([task])) for task in self.shared_tasks()}
 
 
-def shared_tasks(group: Group, baseline: Group) -> list[str]:
-    return [task for task in group.tasks if task in baseline.tasks]
+def paired_parts(groups: list[Group], baseline: Group) -> list[Pair]:
+    """A meta-RL experiment is compared split by split. One that shares no split with the baseline still gets a row."""
+    theirs = {part.part: part for part in baseline.parts()}
+    pairs = []
+    for group in groups:
+        if group is baseline:
+            continue
+        parts = group.parts()
+        matched = [Pair(part, theirs[part.part]) for part in parts if part.part in theirs]
+        pairs += matched or [Pair(parts[0], next(iter(theirs.values())))]
+    return pairs
 
 
-def problem_of(group: Group, logged: bool) -> dict[str, Any]:
-    record = group.config.run
-    environment: Any = record.environment_sha256
+def problem_of(group: Group, logged: bool) -> dict[str, object]:
+    """What must be equal on both sides, by the name that the verdict gives it."""
+    config = group.config
+    record = config.run
+    environment: object = record.environment_sha256
     if not environment and record.history("environment"):  # without a digest, only the same code proves it the same
-        environment = group.settings["environment"], group.settings["code"]
-    protocol = group.runs[0].result.protocol
+        environment = (group.settings["environment"], group.settings["code"])
     return {
-        "evaluation protocol": GOAL_COUNT.sub("", protocol) if logged else protocol,
+        "evaluation protocol": GOAL_COUNT.sub("", group.protocol) if logged else group.protocol,
         "tasks": (set(group.tasks), set(record.train_tasks)),
-        "sequence": group.config.tasks if "steps_per_task" in group.settings else None,
-        "goals": (record.goals_sha256, group.config.train_goals, bool(group.settings.get("show_goal"))),
+        "sequence": config.tasks if "steps_per_task" in group.settings else None,
+        "goals": (record.goals_sha256, config.train_goals, bool(group.settings.get("show_goal"))),
         "environment": environment,
-        "rewards": group.config.reward_function_version,
+        "rewards": config.reward_function_version,
         "MuJoCo version": group.settings["mujoco"],
         "training before a warm start": [(parent.env_steps, set(parent.train_tasks)) for parent in record.ancestors()],
     }
 
 
+def differences_in_problem(group: Group, baseline: Group, logged: bool) -> list[str]:
+    ours = problem_of(group, logged)
+    theirs = problem_of(baseline, logged)
+    differing = [name for name in ours if ours[name] != theirs[name]]
+    our_steps = group.steps()
+    their_steps = baseline.steps()
+    if our_steps is None or their_steps is None:
+        differing.append("steps, which an outside agent does not declare")
+    elif not math.isclose(our_steps, their_steps, rel_tol=STEP_TOLERANCE):
+        differing.append("steps")
+    return differing
+
+
 def verdict(group: Group, baseline: Group, logged: bool = False) -> str:
     """`logged` scores come from evaluations during training, whose numbers of goals may differ."""
-    ours, theirs = problem_of(group, logged), problem_of(baseline, logged)
-    differing = [name for name in ours if ours[name] != theirs[name]]
-    if not math.isclose(group.mean("env_steps"), baseline.mean("env_steps"), rel_tol=STEP_TOLERANCE):
-        differing.append("steps")
+    differing = differences_in_problem(group, baseline, logged)
     if differing:
         return f"not comparable: differs in {', '.join(differing)}"
     gap = difference(group.scores(), baseline.scores(group.tasks))
@@ -59,35 +88,38 @@ def verdict(group: Group, baseline: Group, logged: bool = False) -> str:
         finding = "too few seeds to tell"
     else:
         finding = "no clear difference"
-    goals = GOAL_COUNT.findall(group.runs[0].result.protocol + baseline.runs[0].result.protocol)
-    return f"{finding}, on as few as {min(goals, key=int)} goals per task" if logged and goals else finding
+    goal_counts = [int(count) for count in GOAL_COUNT.findall(group.protocol + baseline.protocol)]
+    if logged and goal_counts:
+        return f"{finding}, on as few as {min(goal_counts)} goals per task"
+    return finding
 
 
-def task_differences(group: Group, baseline: Group) -> dict[str, Estimate]:
-    return {task: difference(group.scores([task]), baseline.scores([task])) for task in shared_tasks(group, baseline)}
+def comparison_table(pairs: list[Pair], logged: bool) -> Table:
+    header = ["Experiment", "Baseline", "Seeds", "Baseline's seeds", "Tasks"]
+    header += [DIFFERENCE, IMPROVEMENT, "Verdict", "Steps", "Baseline's steps"]
+    footnotes = ("Baseline", "Baseline's seeds", "Tasks", "Steps", "Baseline's steps")
+    table = Table(header, [], intervals=(DIFFERENCE, IMPROVEMENT), footnotes=footnotes)
+    for pair in pairs:
+        group, baseline = pair
+        tasks = pair.shared_tasks()
+        row: list[Cell] = [group.label, baseline.label, len(group.runs), len(baseline.runs), len(tasks)]
+        for statistic in (difference, probability_of_improvement):
+            row.append(statistic(group.scores(tasks), baseline.scores(tasks)) if tasks else None)
+        row += [verdict(group, baseline, logged), group.steps(), baseline.steps()]
+        table.rows.append(row)
+    return table
 
 
-def largest_changes(group: Group, baseline: Group) -> list[list[Cell]]:
-    gaps = {task: round(gap.value, 9) for task, gap in task_differences(group, baseline).items()}
-    order = sorted(gaps, key=lambda task: -gaps[task])
-    gained = [task for task in order if gaps[task] > 0]
-    lost = [task for task in order if gaps[task] < 0]
-    return [
-        [group.label, task, *(Estimate(side.scores([task]).mean()) for side in (baseline, group)), Estimate(gaps[task])]
-        for task in gained[:TASKS_LISTED] + lost[-TASKS_LISTED:]
-    ]
-
-
-def comparison_tables(pairs: list[tuple[Group, Group]], logged: bool) -> dict[str, Table]:
-    header = ["Experiment", "Baseline", "Seeds", "Baseline's seeds", "Tasks", *FIGURES, "Verdict", "Steps", "Baseline's steps"]
-    comparison = Table(header, [], FIGURES)
-    changes = Table(["Experiment", "Task", "Baseline (%)", "Experiment (%)", FIGURES[0]], [])
-    for group, baseline in pairs:
-        tasks = shared_tasks(group, baseline)
-        ours, theirs = group.scores(tasks), baseline.scores(tasks)
-        figures = [statistic(ours, theirs) if tasks else None for statistic in (difference, probability_of_improvement)]
-        sizes = [len(group.runs), len(baseline.runs), len(tasks)]
-        steps = [round(side.mean("env_steps")) for side in (group, baseline)]
-        comparison.rows.append([group.label, baseline.label, *sizes, *figures, verdict(group, baseline, logged), *steps])
-        changes.rows += largest_changes(group, baseline)
-    return {"comparison": comparison, "changes": changes}
+def changes_table(pairs: list[Pair]) -> Table:
+    """The tasks that gained most, and those that lost most."""
+    table = Table(["Experiment", "Task", "Baseline (%)", "Experiment (%)", DIFFERENCE], [])
+    for pair in pairs:
+        gaps = {task: round(gap.value, 9) for task, gap in pair.task_differences().items()}  # rounding errors are no change
+        order = sorted(gaps, key=lambda task: -gaps[task])
+        gained = [task for task in order if gaps[task] > 0]
+        lost = [task for task in order if gaps[task] < 0]
+        for task in gained[:TASKS_LISTED] + lost[-TASKS_LISTED:]:
+            before = Estimate(pair.baseline.scores([task]).mean())
+            after = Estimate(pair.group.scores([task]).mean())
+            table.rows.append([pair.group.label, task, before, after, Estimate(gaps[task])])
+    return table

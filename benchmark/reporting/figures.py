@@ -1,10 +1,9 @@
-"""Learning curves, with a band from the lowest seed to the highest, and differences by task. All text is outside the axes."""
+"""The report's figures. Each says what its points rest on, and keeps its text outside the axes."""
 
 import math
 import re
-import textwrap
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 from matplotlib import rc_context
@@ -12,153 +11,293 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from ..common.errors import shortened
-from ..common.runs import SPLITS
 from ..common.tables import readable
-from .comparison import task_differences
+from .comparison import Pair
+from .curves import Curve, curve_goals, curves, has_curve, stages
+from .drawing import GREY, STYLE, Looks, captioned, counted, draw_band, legend_label, nth_look, set_success_axis, task_label
 from .groups import Group, by_split
+from .official import adaptation_curve, protocol_but_for_adaptation
 from .published import PUBLISHED
-from .runs import Run
 
-STYLE: Any = {"text.parse_math": False, "axes.spines.top": False, "axes.spines.right": False, "font.size": 9}
-STYLE |= {"figure.constrained_layout.use": True, "savefig.dpi": 110, "savefig.bbox": "tight", "pdf.fonttype": 42}
 X_LABELS = {"env_steps": "Environment steps", "wall_seconds": "Minutes"}
-DASHES = [(1, 2), (5, 2), (5, 2, 1, 2), (12, 3), (5, 2, 1, 2, 1, 2)]  # of the published lines
+FEWEST_GOALS = 5  # with fewer in each evaluation, the curve of a single task shows only chance
+TASKS_ACROSS = 5  # panels
+LAST_POINT = slice(-1, None)
+EVERY_POINT = slice(None)
 
 
-def stretches(run: Run, task: str | None) -> list[tuple[int, int, list[float]]]:
-    """In a continual run, the steps between which the task was trained, and its success meanwhile."""
-    steps = run.config.settings.get("steps_per_task", 0)
-    stages = zip(run.result.sequence, run.result.learning_curves, strict=True)
-    return [(stage * steps, (stage + 1) * steps, curve) for stage, (name, curve) in enumerate(stages) if name == task]
+class ScoredTask(NamedTuple):
+    """In meta-RL one task may be scored in both splits."""
+
+    task: str
+    split: str
+
+    def label(self) -> str:
+        return f"{task_label(self.task)} ({self.split})" if self.split else task_label(self.task)
 
 
-def curves(group: Group, x_key: str, task: str | None = None) -> tuple[np.ndarray, np.ndarray]:
-    """Points (x,) and success (seeds, x). Seeds that evaluated at different points are interpolated."""
-    seeds = []
-    for run in group.runs:
-        rows = {row.env_steps: row for row in [*run.evals, run.result] if task is None or task in row.by_task}
-        points = [(getattr(row, x_key), row.success if task is None else row.by_task[task]) for row in rows.values()]
-        for start, end, curve in stretches(run, task):  # each curve's last point is among the evaluations of all tasks
-            points += zip(np.linspace(start, end, len(curve), endpoint=False)[1:], curve, strict=False)
-        seeds.append(np.array(sorted(points)).T)
-    x = np.unique(np.concatenate([seed[0] for seed in seeds]))
-    x = x[x >= max(seed[0, 0] for seed in seeds)]
-    success = np.array([np.interp(x, *seed) for seed in seeds])
-    return x / 60 if x_key == "wall_seconds" else x, success
+def by_part(groups: list[Group]) -> dict[str, list[Group]]:
+    """The groups of each panel, by its title. Outside meta-RL there is one, and it has no title."""
+    panels: dict[str, list[Group]] = {}
+    for group in sorted(groups, key=lambda group: group.split == "test"):
+        panels.setdefault(group.part.capitalize(), []).append(group)
+    return panels
 
 
-def draw_band(axes: Axes, x: np.ndarray, success: np.ndarray, index: int, label: str, marked: slice) -> None:
-    dashes = ("-", "--", "-.")[index // 10 % 3]
-    axes.plot(x, 100 * success.mean(0), dashes, color=f"C{index}", label=label, marker="o", markersize=3, markevery=marked)
-    axes.fill_between(x, 100 * success.min(0), 100 * success.max(0), color=f"C{index}", alpha=0.15, linewidth=0)
-    axes.set_ylim(-2, 102)
-    axes.grid(alpha=0.25)
+def by_task(groups: list[Group]) -> dict[ScoredTask, list[Group]]:
+    """The groups that were scored on each task. A part of unseen tasks only repeats some of its split's."""
+    found: dict[ScoredTask, list[Group]] = {}
+    for group in sorted(groups, key=lambda group: group.split == "test"):
+        if not group.part.endswith("unseen tasks only"):
+            for task in group.tasks:
+                found.setdefault(ScoredTask(task, group.split), []).append(group)
+    return found
 
 
-def with_seeds(group: Group) -> str:
-    return f"{group.label} (1 seed)" if len(group.runs) == 1 else f"{group.label} ({len(group.runs)} seeds)"
+def protocols(groups: list[Group]) -> list[str]:
+    return [group.protocol for group in groups]
 
 
-def draw_curves(axes: Axes, groups: list[Group], x_key: str, task: str | None = None) -> None:
-    for index, group in enumerate(groups):
-        if task is None or task in group.tasks:
-            draw_band(axes, *curves(group, x_key, task), index, with_seeds(group), marked=slice(-1, None))
+# ---- Learning curves ----
+
+
+def curve_label(group: Group) -> str:
+    goals = curve_goals(group)
+    if goals is None:
+        return legend_label(group)
+    return legend_label(group, f"{counted(goals, 'goal')} per task before the last point")
+
+
+def draw_curves(axes: Axes, groups: list[Group], looks: Looks, x_key: str, task: str | None = None) -> None:
+    for group in groups:
+        look = looks.of(group)
+        has_no_x = group.steps() is None or (group.is_outside and x_key == "wall_seconds")
+        if has_no_x:  # an outside agent's score is then a level
+            level = 100 * group.scores([task] if task else None).mean()
+            axes.axhline(level, color=look.colour, linestyle=(0, look.dashes), label=curve_label(group))
+        else:
+            draw_band(axes, curves(group, x_key, task), look, curve_label(group), marked=LAST_POINT)
+    set_success_axis(axes)
     axes.set_xlim(0, None)
     if x_key == "env_steps":
         axes.xaxis.set_major_formatter(EngFormatter(sep=""))
 
 
-def captioned(figure: Figure, groups: list[Group]) -> Figure:
-    """Adds the legend below the figure, which grows to hold it, and names the protocol above."""
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    lines = {" " + textwrap.fill(label, 110): line for label, line in lines.items() if not label.startswith("_child")}
-    figure.legend(lines.values(), lines.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4, frameon=False)
-    protocols = dict.fromkeys(shortened(readable(group.runs[0].result.protocol), 100) for group in groups)
-    names = [f"{name}, scored with rewards" if name.endswith("-episodes") else name for name in protocols]
-    figure.suptitle("Final evaluation: " + "\n".join(names), size=8, color="0.3")
-    return figure
+def draw_published(axes: Axes, benchmark: str, first_look: int) -> None:
+    for index, line in enumerate(PUBLISHED.get(benchmark, [])):
+        budget = f"{line.steps} steps" if line.steps else "budget unknown"
+        label = f"Published {line.method}: {100 * line.success:.1f} ({line.statistic}, {budget})"
+        look = nth_look(first_look + index)
+        axes.axhline(100 * line.success, color=look.colour, linestyle=(0, look.dashes), linewidth=0.9, zorder=1, label=label)
+
+
+def mark_task_switches(axes: Axes, groups: list[Group]) -> None:
+    """If the continual runs all follow one schedule, their tasks are named above the axes."""
+    schedules = {tuple((stage.task, stage.start, stage.end) for stage in stages(group.runs[0])) for group in groups} - {()}
+    for step in {start for schedule in schedules for _, start, _ in schedule if start > 0}:
+        axes.axvline(step, color=GREY, linewidth=0.6, zorder=0, label="A switch of task")
+        axes.grid(False, axis="x")
+    if len(schedules) == 1:
+        (schedule,) = schedules
+        middles = [(start + end) / 2 for _, start, end in schedule]
+        names = [task_label(task) for task, _, _ in schedule]
+        top = axes.secondary_xaxis("top")
+        top.set_xticks(middles, names, rotation=90, size=7)
+        top.tick_params(length=0)
 
 
 def overall_figure(groups: list[Group], published: bool, minutes: bool) -> Figure:
+    """Success against steps, and against minutes. In meta-RL each split has a row."""
     benchmark = groups[0].config.benchmark
     x_keys = list(X_LABELS) if minutes else ["env_steps"]
-    figure = Figure(figsize=(3 + 3 * len(x_keys), 3.3))
-    panels = figure.subplots(1, len(x_keys), sharey=True, squeeze=False)[0]
-    for axes, x_key in zip(panels, x_keys, strict=True):
-        draw_curves(axes, groups, x_key)
-        axes.set_xlabel(X_LABELS[x_key])
-        for line, dashes in zip(PUBLISHED.get(benchmark, []) if published else [], DASHES, strict=False):
-            budget = f"{line.steps} steps" if line.steps else "budget unknown"
-            label = f"Published {line.method}: {100 * line.success:.1f} ({line.statistic}, {budget})"
-            axes.axhline(100 * line.success, color="0.4", dashes=dashes, linewidth=0.8, zorder=1, label=label)
-    panels[0].set_ylabel(f"Success on {readable(benchmark.upper())} (%)")
-    return captioned(figure, groups)
+    looks = Looks(groups)
+    rows = by_part(groups)
+    is_continual = any(group.runs[0].result.sequence for group in groups)
+    row_height = 3.7 if is_continual else 2.6  # inches, with room for the names of the tasks
+    figure = Figure(figsize=(3 + 3 * len(x_keys), 0.7 + row_height * len(rows)))
+    grid = figure.subplots(len(rows), len(x_keys), sharey=True, squeeze=False)
+    for panels, (title, members) in zip(grid, rows.items(), strict=True):
+        for axes, x_key in zip(panels, x_keys, strict=True):
+            draw_curves(axes, members, looks, x_key)
+            axes.set(title=title, xlabel=X_LABELS[x_key])
+            if published and members[0].split != "train":  # the papers' meta-RL scores are on the test split
+                draw_published(axes, benchmark, first_look=len(looks))
+        mark_task_switches(panels[0], members)
+        panels[0].set_ylabel(f"Success on {readable(benchmark.upper())} (%)")
+    return captioned(figure, "Last point", protocols(groups))
 
 
 def per_task_figure(groups: list[Group]) -> Figure:
-    tasks = list(dict.fromkeys(task for group in groups for task in group.tasks))
-    columns = min(len(tasks), 5)
+    """A learning curve for each task. In continual RL, the stages that trained on it are grey."""
+    tasks = by_task(groups)
+    looks = Looks(groups)
+    columns = min(len(tasks), TASKS_ACROSS)
     rows = math.ceil(len(tasks) / columns)
     figure = Figure(figsize=(max(5, 2.3 * columns), 1.5 * rows + 0.8))
-    for index, task in enumerate(tasks):
+    for index, (scored, members) in enumerate(tasks.items()):
         axes = figure.add_subplot(rows, columns, index + 1)
-        draw_curves(axes, groups, "env_steps", task)
-        for start, end in {stretch[:2] for group in groups for stretch in stretches(group.runs[0], task)}:
+        draw_curves(axes, members, looks, "env_steps", scored.task)
+        trained = {
+            (stage.start, stage.end) for group in members for stage in stages(group.runs[0]) if stage.task == scored.task
+        }
+        for start, end in trained:
             axes.axvspan(start, end, color="0.88", zorder=0)
-        axes.set_title(shortened(readable(task), 36), size=8)
-        axes.set_ylabel("Success (%)" if index % columns == 0 else "")
-        axes.set_xlabel("Steps" if index + columns >= len(tasks) else "")
+        axes.set_title(scored.label(), size=8)
+        if index % columns == 0:
+            axes.set_ylabel("Success (%)")
+        if index + columns >= len(tasks):
+            axes.set_xlabel("Steps")
         axes.locator_params(nbins=3)
-    return captioned(figure, groups)
+    return captioned(figure, "Last point", protocols(groups))
+
+
+def has_task_curves(groups: list[Group]) -> bool:
+    """Whether some task has a curve, and every curve rests on enough goals to show more than chance."""
+    goal_counts = [curve_goals(group) for group in groups if has_curve(group)]
+    return bool(goal_counts) and all(count is None or count >= FEWEST_GOALS for count in goal_counts)
+
+
+# ---- A row for each task ----
+
+
+def task_rows(figure: Figure, tasks: list[ScoredTask], marks_per_row: int) -> Axes:
+    """Fills the figure with one pair of axes, with the first task at the top."""
+    row_height = 0.12 + 0.05 * min(marks_per_row, 10)  # inches
+    figure.set_size_inches(6.5, 1.2 + len(tasks) * row_height)
+    axes = figure.subplots()
+    axes.set_yticks(range(len(tasks)), [scored.label() for scored in tasks], size=8)
+    axes.set_ylim(max(len(tasks), 1) - 0.5, -0.5)
+    axes.grid(alpha=0.25)
+    return axes
+
+
+def offset_in_row(index: int, count: int) -> float:
+    """Spreads the marks of one row, so that equal scores do not hide each other."""
+    return 0.7 * ((index + 0.5) / count - 0.5)
+
+
+def final_task_figure(groups: list[Group]) -> Figure:
+    """The final score on each task, with a line from the lowest seed to the highest."""
+    tasks = by_task(groups)
+    looks = Looks(groups)
+    figure = Figure()
+    axes = task_rows(figure, list(tasks), len(looks))
+    for row, (scored, members) in enumerate(tasks.items()):
+        for index, group in enumerate(members):
+            percent = 100 * group.scores([scored.task])
+            height = row + offset_in_row(index, len(members))
+            look = looks.of(group)
+            axes.hlines(height, percent.min(), percent.max(), color=look.colour, linewidth=1, alpha=0.6)
+            axes.plot(percent.mean(), height, look.marker, color=look.colour, markersize=4, label=legend_label(group))
+    has_ranges = any(len(group.runs) > 1 for group in groups)
+    axes.set_xlabel("Final success (%)" + (", with the range of the seeds" if has_ranges else ""))
+    axes.set_xlim(-2, 102)
+    return captioned(figure, "Final evaluation", protocols(groups))
+
+
+def difference_figure(pairs: list[Pair]) -> Figure:
+    pairs = [pair for pair in pairs if not pair.group.part.endswith("unseen tasks only")]  # their split has those tasks
+    tasks = list(dict.fromkeys(ScoredTask(task, pair.group.split) for pair in pairs for task in pair.shared_tasks()))
+    looks = Looks(pair.group for pair in pairs)
+    figure = Figure()
+    axes = task_rows(figure, tasks, len(looks))
+    axes.axvline(0, color=GREY, linewidth=0.8)
+    has_intervals = False
+    for pair in pairs:
+        look = looks.of(pair.group)
+        label = f"{legend_label(pair.group)} − {legend_label(pair.baseline)}"
+        for task, gap in pair.task_differences().items():
+            height = tasks.index(ScoredTask(task, pair.group.split)) + offset_in_row(looks.index(pair.group), len(looks))
+            axes.plot(100 * gap.value, height, look.marker, color=look.colour, markersize=4, label=label)
+            if gap.low is not None and gap.high is not None:
+                axes.hlines(height, 100 * gap.low, 100 * gap.high, color=look.colour, linewidth=1, alpha=0.6)
+                has_intervals = True
+    axes.set_xlabel("Difference in success (points)" + ("; a line is a 95% interval" if has_intervals else ""))
+    return captioned(figure, "Final evaluation", protocols([side for pair in pairs for side in pair]))
+
+
+# ---- Adaptation in meta-RL ----
+
+
+def split_panels(figure: Figure, titles: list[str], x_label: str) -> dict[str, Axes]:
+    """Fills the figure with panels, side by side."""
+    figure.set_size_inches(1.5 + 3 * len(titles), 3.2)
+    panels = figure.subplots(1, len(titles), sharey=True, squeeze=False)[0]
+    for axes, title in zip(panels, titles, strict=True):
+        set_success_axis(axes)
+        axes.set(title=title, xlabel=x_label)
+        axes.locator_params("x", integer=True, min_n_ticks=1)
+    panels[0].set_ylabel("Success (%)")
+    return dict(zip(titles, panels, strict=True))
 
 
 def per_episode_figure(parts: list[Group]) -> Figure:
-    figure = Figure(figsize=(7, 3.2))
-    panels = dict(zip(SPLITS, figure.subplots(1, 2, sharey=True), strict=True))
-    for index, part in enumerate(parts):
-        if part.split:
-            success = np.array([run.result.by_episode for run in part.runs])
-            draw_band(panels[part.split], np.arange(success.shape[1]) + 1, success, index, with_seeds(part), slice(None))
-            panels[part.split].locator_params("x", integer=True, min_n_ticks=1)
-            panels[part.split].set(title=f"{part.split.title()} split", xlabel="Episode of the trial")
-    panels["train"].set_ylabel("Success (%)")
-    return captioned(figure, parts)
+    """Success in each episode of a trial."""
+    parts = [part for part in parts if part.split]
+    members = by_part(parts)
+    looks = Looks(parts)
+    figure = Figure()
+    panels = split_panels(figure, list(members), "Episode of the trial")
+    for title, axes in panels.items():
+        adapts_after = set()
+        for part in members[title]:
+            success = np.array([run.result.by_episode for run in part.runs])  # (seeds, episodes)
+            episodes = np.arange(success.shape[1]) + 1
+            draw_band(axes, Curve(episodes, success), looks.of(part), legend_label(part), marked=EVERY_POINT)
+            if "scored-without-rewards" in part.protocol:  # the other protocol never calls adapt()
+                adapts_after.add(part.runs[0].result.unscored_episodes())
+        for episode in adapts_after:
+            if episode:
+                label = "adapt() is called; the later episodes are scored, and give no rewards"
+                axes.axvline(episode + 0.5, color=GREY, linewidth=0.8, label=label)
+    return captioned(figure, "Final evaluation", protocols(parts))
 
 
-def difference_figure(pairs: list[tuple[Group, Group]]) -> Figure:
-    gaps = [task_differences(*pair) for pair in pairs]
-    tasks = list(dict.fromkeys(task for by_task in gaps for task in by_task))
-    figure = Figure(figsize=(6.5, 1.2 + len(tasks) * (0.14 + 0.06 * min(len(pairs), 10))))
-    axes = figure.subplots()
-    axes.axvline(0, color="0.4", linewidth=0.8)
-    for index, (group, baseline) in enumerate(pairs):
-        heights = np.array([tasks.index(task) for task in gaps[index]]) + 0.7 * ((index + 0.5) / len(pairs) - 0.5)
-        value, low, high = 100 * np.array(list(gaps[index].values()), float).reshape(-1, 3).T
-        axes.hlines(heights, low, high, color=f"C{index}", linewidth=1, alpha=0.6)
-        axes.plot(value, heights, "o", color=f"C{index}", markersize=4, label=f"{group.label} − {baseline.label}")
-    axes.set_yticks(range(len(tasks)), [shortened(readable(task), 36) for task in tasks])
-    axes.invert_yaxis()
-    axes.set_xlabel("Difference in success (points), with a 95% interval from 3 seeds on")
-    return captioned(figure, [side for pair in pairs for side in pair])
+def adaptation_figure(parts: list[Group]) -> Figure:
+    """The score after each number of adaptation episodes, for the parts that have an `adaptation_curve`."""
+    members = by_part([part for part in parts if part.split and adaptation_curve(part)])
+    looks = Looks(parts)
+    figure = Figure()
+    panels = split_panels(figure, list(members), "Adaptation episodes")
+    used_protocols = []
+    for title, axes in panels.items():
+        for part in members[title]:
+            points = adaptation_curve(part)
+            by_point = [group.scores().mean(1) for group in points.values()]  # some may have fewer seeds than others
+            sparsest = min(points.values(), key=lambda group: len(group.runs))
+            look = looks.of(part)
+            means = [100 * seeds.mean() for seeds in by_point]
+            lowest = [100 * seeds.min() for seeds in by_point]
+            highest = [100 * seeds.max() for seeds in by_point]
+            axes.plot(list(points), means, label=legend_label(sparsest), **look.line())
+            axes.fill_between(list(points), lowest, highest, color=look.colour, alpha=0.15, linewidth=0)
+            used_protocols.append(protocol_but_for_adaptation(sparsest.runs[0].result))
+    return captioned(figure, "After adapting", used_protocols)
+
+
+# ---- All of them ----
 
 
 def benchmark_figures(groups: list[Group], published: bool, minutes: bool) -> dict[str, Figure]:
+    by_benchmark: dict[str, list[Group]] = {}
+    for part in by_split(groups):
+        by_benchmark.setdefault(part.config.benchmark, []).append(part)
     figures = {}
-    for benchmark in dict.fromkeys(group.config.benchmark for group in groups):
-        parts = by_split([group for group in groups if group.config.benchmark == benchmark])
+    for benchmark, parts in by_benchmark.items():
         figures[f"{benchmark}-success"] = overall_figure(parts, published, minutes)
-        figures[f"{benchmark}-tasks"] = per_task_figure(parts)
+        figures[f"{benchmark}-tasks"] = per_task_figure(parts) if has_task_curves(parts) else final_task_figure(parts)
         if any(part.split for part in parts):
             figures[f"{benchmark}-episodes"] = per_episode_figure(parts)
+        if any(part.split and adaptation_curve(part) for part in parts):
+            figures[f"{benchmark}-adaptation"] = adaptation_figure(parts)
     return figures
 
 
 @rc_context(STYLE)
-def save_figures(groups: list[Group], pairs: list[tuple[Group, Group]], folder: Path, published: bool, minutes: bool) -> None:
+def save_figures(groups: list[Group], pairs: list[Pair], folder: Path, published: bool, minutes: bool) -> None:
     figures = benchmark_figures(groups, published, minutes)
     if pairs:
-        figures[f"{pairs[0][1].config.benchmark}-differences"] = difference_figure(pairs)
+        figures[f"{pairs[0].baseline.config.benchmark}-differences"] = difference_figure(pairs)
     for name, figure in figures.items():
         for suffix in (".png", ".pdf"):
             figure.savefig(folder / (re.sub(r"[^\w-]", "_", name) + suffix))

@@ -8,15 +8,19 @@ from ..common.runs import GOALS_PER_TASK
 from ..common.tables import Estimate
 
 FEWEST_SEEDS = 3
+UPPER_QUANTILE = 0.975  # of a two-sided 95% interval
+TINY_VARIANCE = 1e-30  # keeps the degrees of freedom defined when all seeds tie
+TRIMMED = 0.25  # of the scores at each end, in an interquartile mean
 
 
 def half_width(*samples: np.ndarray) -> float:
     """Of Student's interval for a sample's mean, or of Welch's for two samples. Each has one number for a seed."""
     seeds = np.array([len(sample) for sample in samples])
-    variances = np.array([sample.var(ddof=1) for sample in samples]) / seeds + 1e-30
+    variances = np.array([sample.var(ddof=1) for sample in samples]) / seeds + TINY_VARIANCE
     freedom = variances.sum() ** 2 / (variances**2 / (seeds - 1)).sum()
-    width = student.ppf(0.975, freedom) * np.sqrt(variances.sum())
-    return float(max(width, 1 / (GOALS_PER_TASK * seeds.min())))  # seeds that happen to tie do not prove that none differ
+    width = student.ppf(UPPER_QUANTILE, freedom) * np.sqrt(variances.sum())
+    narrowest = 1 / (GOALS_PER_TASK * seeds.min())  # seeds that happen to tie do not prove that none differ
+    return float(max(width, narrowest))
 
 
 def rate_estimate(value: float, *samples: np.ndarray) -> Estimate:
@@ -25,11 +29,12 @@ def rate_estimate(value: float, *samples: np.ndarray) -> Estimate:
     if seeds < FEWEST_SEEDS:
         return Estimate(value)
     width = half_width(*samples)
-    weight = width**2 / max(value * (1 - value), 1 / (GOALS_PER_TASK * seeds))
-    centre = (value + weight / 2) / (1 + weight)
-    reach = np.sqrt(weight * value * (1 - value) + weight**2 / 4) / (1 + weight)
-    low = min(value - width, centre - reach)
-    high = max(value + width, centre + reach)
+    variance = value * (1 - value)  # of a single success or failure
+    weight = width**2 / max(variance, 1 / (GOALS_PER_TASK * seeds))  # z² / n, in Wilson's formula
+    wilson_centre = (value + weight / 2) / (1 + weight)
+    wilson_width = np.sqrt(weight * variance + weight**2 / 4) / (1 + weight)
+    low = min(value - width, wilson_centre - wilson_width)
+    high = max(value + width, wilson_centre + wilson_width)
     return Estimate(value, max(low, 0.0), min(high, 1.0))
 
 
@@ -39,10 +44,10 @@ def mean(scores: np.ndarray) -> Estimate:
 
 def interquartile_mean(scores: np.ndarray) -> Estimate:
     """Of all the scores (Agarwal et al., 2021). Its spread is the jackknife's, which leaves out one seed at a time."""
-    value = float(trim_mean(scores.ravel(), 0.25))
+    value = float(trim_mean(scores.ravel(), TRIMMED))
     if len(scores) < FEWEST_SEEDS:
         return Estimate(value)
-    without_each = [trim_mean(np.delete(scores, seed, 0).ravel(), 0.25) for seed in range(len(scores))]
+    without_each = [trim_mean(np.delete(scores, seed, 0).ravel(), TRIMMED) for seed in range(len(scores))]
     return rate_estimate(value, (len(scores) - 1) * np.array(without_each))
 
 

@@ -1,13 +1,15 @@
-"""Published success rates with v2 rewards. docs/published.md gives the sources."""
+"""The success rates of papers, with v2 rewards. docs/results.md gives the sources."""
 
 from typing import NamedTuple
 
 
 class Published(NamedTuple):
+    """One paper's score on one benchmark."""
+
     method: str
     success: float
     statistic: str
-    steps: str = ""
+    steps: str = ""  # empty if the paper does not say
 
 
 BEST = "best over training"
