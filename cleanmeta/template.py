@@ -35,7 +35,7 @@ import threading
 import time
 import traceback
 import zipfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
@@ -476,12 +476,30 @@ def respelled(name: str, words: list[str]) -> list[str]:
     return words
 
 
+def describe_limits() -> str:
+    """For --help: the flags that take a number, grouped by its limits."""
+    flags_by_limits = defaultdict(list)
+    for name, schema in Args.model_json_schema()["properties"].items():
+        number = schema.get("items", schema.get("anyOf", [schema])[0])  # also within a list, or beside None
+        if "maximum" in number:
+            if "exclusiveMinimum" in number:
+                lowest = f"Above {number['exclusiveMinimum']}, up"
+            else:
+                lowest = f"From {number.get('minimum', -math.inf)}"
+            flags_by_limits[f"{lowest} to {number['maximum']:.10g}"].append(flag(name))
+    return "\n".join(f"{limits}: {', '.join(flags)}" for limits, flags in flags_by_limits.items())
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     typed = words_by_setting(sys.argv[1:] if argv is None else argv)
     command_line = []
     for name, words in typed.items():
         command_line += respelled(name, words)
-    parsed = tyro.cli(Args, args=command_line)
+    try:
+        parsed = tyro.cli(Args, args=command_line)
+    finally:  # tyro exits once it has printed the help
+        if "help" in typed or "h" in typed:
+            print(describe_limits())
     typed_only = Args(**parsed.model_dump(include=set(typed)))  # tyro sets every field, which would hide the preset
     return settle(typed_only)
 

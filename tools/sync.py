@@ -1,4 +1,4 @@
-"""Copies each shared block into the other scripts that carry it: `make sync`.
+"""Copies each shared block into the other files that carry it: `make sync`.
 
 A block runs from its `# --- shared: NAME ---` line to the next `# ---` line. Its original is in template.py or, if the
 template has no use for it, in the first of the scripts below that has.
@@ -7,15 +7,19 @@ template has no use for it, in the first of the scripts below that has.
 import re
 from pathlib import Path
 
-ORIGINALS = ["template.py", "mtsac_mt.py", "mtppo_mt.py", "rl2_transformer_ml.py", "maml_trpo_ml.py"]
+ORIGINALS = ["template.py", "mtsac_mt.py", "sac_cw.py", "mtppo_mt.py", "rl2_transformer_ml.py", "maml_trpo_ml.py"]
+CARRIERS = ["cleanmeta/*.py", "benchmark/evaluating/*.py"]
 BLOCK = re.compile(r"^ *# --- shared: ([^\n]+) ---\n.*?(?=^ *# --- |\Z)", re.DOTALL | re.MULTILINE)
 
 
-def stale_scripts(folder: Path) -> dict[Path, str]:
-    """The scripts whose blocks differ from the originals, each with its corrected text."""
-    originals: dict[str, str] = {}
+def stale_files(root: Path) -> dict[Path, str]:
+    """The files whose blocks differ from the originals, each with its corrected text."""
+    paths = [root / "cleanmeta" / name for name in ORIGINALS]
+    for pattern in CARRIERS:
+        paths += sorted(root.glob(pattern))
+    originals: dict[str, str] = {}  # the first block that is met of each name
     stale = {}
-    for path in [*(folder / name for name in ORIGINALS), *sorted(folder.glob("*.py"))]:
+    for path in paths:
         text = path.read_text(encoding="utf-8")
         synced = BLOCK.sub(lambda block: originals.setdefault(block[1], block[0]), text)
         if synced != text:
@@ -24,6 +28,6 @@ def stale_scripts(folder: Path) -> dict[Path, str]:
 
 
 if __name__ == "__main__":
-    for script, corrected in stale_scripts(Path(__file__).resolve().parents[1] / "cleanmeta").items():
-        script.write_text(corrected, encoding="utf-8")
-        print(f"Updated {script.name}")
+    for stale_path, corrected in stale_files(Path(__file__).resolve().parents[1]).items():
+        stale_path.write_text(corrected, encoding="utf-8")
+        print(f"Updated {stale_path.name}")
