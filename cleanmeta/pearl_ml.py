@@ -1,14 +1,28 @@
-"""PEARL on Meta-World, in one file. Documentation: docs/pearl.md.
+"""PEARL on Meta-World, in one file. Documentation: docs/maml_pearl.md.
 
     python cleanmeta/pearl_ml.py --benchmark reach-v3 --preset fast
     python cleanmeta/pearl_ml.py --benchmark ml10
 
-The agent sees no task label and no goal. An encoder turns a set of transitions, the context, into a Gaussian posterior
-over a latent z, on which a soft actor-critic is conditioned. Each round draws pairs of a task and a goal, and plays each
-with z from the prior, then from the posterior. All that shapes learning comes first, and ends with `train`.
+Off-policy meta-RL with probabilistic context variables (Rakelly et al., 2019, arXiv 1903.08254). The agent sees no task
+label and no goal. An encoder turns a set of transitions, the context, into a Gaussian posterior over a latent z, on which a
+soft actor-critic is conditioned. What the paper calls a task is here a pair: one of Meta-World's tasks, and one of its
+goals. An iteration draws some pairs, and visits each: it plays with z from the prior, and then with z from the posterior.
+
+Contents. For the algorithm alone, read 4 to 7.
+
+    1. Settings and presets              Args, preset_settings
+    2. The problem and its features      make_env, training_env, extract_features
+    3. Episodes                          Episodes, play_episode, RecordingAgent
+    4. Networks                          Actor, Critics, product_of_gaussians, Policy
+    5. Replay buffer                     Visits, Replay
+    6. Losses and the update             td_targets, critic_loss, kl_loss, actor_loss, Learner
+    7. The agent, and the training loop  Agent, visit_pairs, train
+    8. Aids, which can be deleted whole  Whitening, AidedPolicy
+       Plumbing
 """
 
 import copy
+import dataclasses
 import difflib
 import functools
 import gc
@@ -24,15 +38,19 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from importlib import metadata
+from multiprocessing.connection import Connection
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar
 
 import filelock
 import gymnasium
@@ -55,12 +73,41 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args", "train", "training_env"]
-__all__ += ["NETWORK_SETTINGS", "evaluate", "kl_loss", "product_of_gaussians", "td_targets"]
+__all__ = [
+    "Args",
+    "NETWORK_SETTINGS",
+    "actor_loss",
+    "critic_loss",
+    "evaluate",
+    "kl_loss",
+    "load_agent",
+    "main",
+    "make_env",
+    "parse_args",
+    "product_of_gaussians",
+    "td_targets",
+    "train",
+    "training_env",
+]
+
+# ======== 1. Settings and presets ========
 
 # --- shared: flag types ---
-AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
-Integer = Annotated[int, AS_FLOAT]  # so that 2e7 is one too
+ACTION_DIM = 4  # the hand's movement in x, y and z, and the gripper
+
+Json = dict[str, Any]  # settings by name, or the content of a JSON file
+StateDict = dict[str, Any]  # what torch.save takes: tensors and numbers, nested in dicts
+Tensors = dict[str, Tensor]
+
+# Types of flags, with their limits. A flag that you add may be a plain int, float or str.
+INTEGER_FLAG = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="INT",
+    instance_from_str=lambda words: float(words[0]),  # so that 2e7 is accepted; pydantic then makes it an int
+    is_instance=lambda value: True,
+    str_from_instance=lambda value: [str(value)],
+)
+Integer = Annotated[int, INTEGER_FLAG]
 CountOrZero = Annotated[Integer, Field(ge=0, le=10**13)]
 Count = Annotated[CountOrZero, Field(gt=0)]
 Few = Annotated[Count, Field(le=64)]
@@ -74,17 +121,16 @@ Discount = Annotated[Fraction, Field(le=0.9999)]
 NonNegative = Annotated[float, Field(ge=0, le=2**53)]
 Positive = Annotated[NonNegative, Field(gt=0)]
 Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00-\x1f]+$")]
-Record = dict[str, Any]  # settings, scores or saved state, by name
-Tensors = dict[str, Tensor]
 
 
 class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
-    def __init__(self, remedy: str = "see --help", /, **settings: Any) -> None:
+    """Checks each setting against its type, and refuses a wrong one in a line."""
+
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise Refusal(f"{flag(str(first['loc'][0])):.80} {first['input']!r:.80}: {first['msg']}; {remedy}") from None
+            raise Refusal(explain_bad_setting(error)) from None
 
 
 # --- end ---
@@ -96,16 +142,16 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["plain", "fast", "reference"] = "plain"  # sized for a CPU; with hand-made aids too; or as published
-    total_timesteps: Count = 3_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 3_000_000  # the budget, rounded up to whole iterations; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode; the agent adapts on this many steps of each episode
-    envs_per_task: Many = 2  # pairs of each task in a round
+    envs_per_task: Many = 2  # goals of each task in an iteration
     eval_every: CountOrZero = 1_000_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 1  # goals per task in those evaluations
     protocol: Literal["official"] = "official"  # score 3 episodes without rewards, after adapting on 10 with them
+
     # --- shared: flags ---
     tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # one task, or a custom set in place of the benchmark's
     config: Text | None = None  # a JSON file of settings; it overrides the preset, and flags override it
-    init_from: Text | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
@@ -115,7 +161,8 @@ class Args(Settings):
     exp_name: Text = Path(__file__).stem  # the experiment's name
     run_dir: Text | None = None  # the run's folder, by default a new one under runs/; a run that is there resumes
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # cores for simulation; by default the spare ones
+    save_every: CountOrZero = 0  # steps between policies that are scored and kept in step-<steps>/; 0 for none
+    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # extra cores for simulation; by default all
     torch_threads: Many = 1  # threads for learning on the CPU; runs repeat bit for bit only with 1
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d\d?)?)$")] = "auto"  # auto, cpu, cuda or cuda:N
     compile: bool = False  # compile the losses, and on a GPU replay each update as a CUDA graph
@@ -126,8 +173,8 @@ class Args(Settings):
     # --- end ---
 
     # Data
-    prior_episodes: Few = 1  # episodes that each pair plays with z from the prior; only these serve as context
-    posterior_episodes: Few = 1  # episodes that it then plays with z from the posterior
+    prior_episodes: Few = 1  # episodes on each goal with z from the prior; only these serve as context
+    posterior_episodes: Few = 1  # episodes on it after those, with z from the posterior
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
@@ -144,7 +191,7 @@ class Args(Settings):
     num_critics: Few = 1  # critics in the ensemble
 
     # Updates
-    pairs_per_batch: Many = 20  # pairs in a batch, each with its own z
+    pairs_per_batch: Many = 20  # pairs of a task and a goal in a batch, each with its own z
     batch_size: Annotated[Count, Field(le=10_000)] = 16  # transitions of each pair to learn from
     context_size: Annotated[Count, Field(le=10_000)] = 32  # transitions of each pair's latest visit to infer z from
     reward_scale: Positive = 0.01  # the factor on rewards in the critics' targets; the context has them unscaled
@@ -158,33 +205,84 @@ class Args(Settings):
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
     target_entropy: Annotated[float, Field(ge=-100, le=2.77)] = -2.0  # the policy entropy that the temperatures aim for
-    frozen_rounds: CountOrZero = 5  # with --init-from, rounds that only fill the replay buffer
 
 
-METHOD_SETTINGS: list[str] = []  # those that choose among a script's methods; reports name them
-NETWORK_SETTINGS = ["features", "whiten", "show_goal", "action_repeat", "latent_size", "encoder_width", "actor_width"]
-NETWORK_SETTINGS += ["critic_width", "hidden_layers", "layer_norm", "num_critics", "reward_scale"]  # a warm start keeps these
+# Settings that choose among a script's methods. Reports name them.
+METHOD_SETTINGS: list[str] = []
+# Settings that shape the saved policy.
+NETWORK_SETTINGS = [
+    "features",
+    "whiten",
+    "show_goal",
+    "action_repeat",
+    "latent_size",
+    "encoder_width",
+    "actor_width",
+    "critic_width",
+    "hidden_layers",
+    "layer_norm",
+    "num_critics",
+    "reward_scale",
+]
+
+FAST_PRESET = {"episode_length": 150, "features": "relative", "whiten": False, "action_repeat": 3, "n_step": 2}
+FAST_PRESET_FOR_ONE_TASK = {
+    **FAST_PRESET,
+    "total_timesteps": 240_000,
+    "episode_length": 60,
+    "envs_per_task": 10,
+    "prior_episodes": 4,
+    "actor_width": 64,
+    "critic_width": 128,
+    "pairs_per_batch": 16,
+    "context_size": 96,
+    "reward_scale": 0.2,
+    "kl_weight": 3e-3,  # a tight bottleneck, so that z does not memorise the 50 goals
+    "gamma": 0.8,
+    "n_step": 1,
+}
+REFERENCE_PRESET = {  # garage's PEARL
+    "final_eval_goals": 40,
+    "prior_episodes": 2,
+    "posterior_episodes": 2,
+    "whiten": False,
+    "buffer_size": 10_000_000,
+    "encoder_width": 200,
+    "actor_width": 300,
+    "critic_width": 300,
+    "hidden_layers": 3,
+    "layer_norm": False,
+    "num_critics": 2,
+    "pairs_per_batch": 16,
+    "batch_size": 256,
+    "context_size": 64,
+    "reward_scale": 10.0,
+    "kl_weight": 1.6,
+    "n_step": 1,
+    "steps_per_update": 7.5,
+    "policy_frequency": 1,
+    "tau": 0.005,
+    "learning_rate": 3e-4,
+    "alpha": 1.0,
+    "autotune": False,
+}
 
 
-def preset_settings(args: Args, num_tasks: int) -> Record:
-    """What a preset changes from the defaults above."""
-    settings: Record = dict(envs_per_task=math.ceil(20 / num_tasks), final_eval_goals=40 if num_tasks == 1 else 10)
-    if args.preset == "reference":  # garage's PEARL
-        settings |= dict(total_timesteps=2_000_000 * num_tasks, envs_per_task=math.ceil(15 / num_tasks), final_eval_goals=40)
-        settings |= dict(prior_episodes=2, posterior_episodes=2, whiten=False, buffer_size=10_000_000)
-        settings |= dict(encoder_width=200, actor_width=300, critic_width=300, hidden_layers=3, layer_norm=False)
-        settings |= dict(num_critics=2, pairs_per_batch=16, batch_size=256, context_size=64, reward_scale=10.0, kl_weight=1.6)
-        settings |= dict(n_step=1, steps_per_update=7.5, policy_frequency=1, tau=0.005, learning_rate=3e-4)
-        return settings | dict(alpha=1.0, autotune=False)
+def preset_settings(args: Args, num_tasks: int) -> Json:
+    """What the chosen preset changes from the defaults in `Args`."""
+    if args.preset == "reference":
+        return {**REFERENCE_PRESET, "total_timesteps": 2_000_000 * num_tasks, "envs_per_task": math.ceil(15 / num_tasks)}
+    is_one_task = num_tasks == 1
+    settings: Json = {"envs_per_task": math.ceil(20 / num_tasks), "final_eval_goals": 40 if is_one_task else 10}
     if args.preset == "fast":
-        settings |= dict(episode_length=150, features="relative", whiten=False, action_repeat=3, n_step=2)
-    if args.preset == "fast" and num_tasks == 1:  # short horizons, and a tight bottleneck lest z memorise the 50 goals
-        settings |= dict(total_timesteps=240_000, episode_length=60, envs_per_task=10, prior_episodes=4, context_size=96)
-        settings |= dict(actor_width=64, critic_width=128, gamma=0.8, n_step=1, reward_scale=0.2, kl_weight=3e-3)
-        settings |= dict(pairs_per_batch=16)
+        settings.update(FAST_PRESET_FOR_ONE_TASK if is_one_task else FAST_PRESET)
     return settings
 
 
+# ======== 2. The problem and its features ========
+
+
+# --- shared: problem ---
 def make_env(task: str, args: Args) -> gymnasium.Env:
     """The problem: training, evaluation and every tool play this. Wrap it, or return a stock Meta-World environment."""
     return lean_env(task, args.reward_function_version)
@@ -195,213 +293,289 @@ def training_env(task: str, args: Args) -> gymnasium.Env:
     return make_env(task, args)
 
 
+# --- shared: layout ---
+# Meta-World's observation is a frame of 18 numbers, the frame before it, and the goal.
+HAND = slice(0, 3)
+GRIPPER = slice(3, 4)
+ITEM = slice(4, 7)
+ITEM_QUAT = slice(7, 11)
+SECOND_ITEM = slice(11, 14)
+PREVIOUS_FRAME = slice(18, 36)
+GOAL = slice(36, 39)
 # --- shared: meta-RL features ---
+WORKSPACE_CENTRE = np.array([0.0, 0.7, 0.15])  # metres
+
+
 def extract_features(obs: ndarray, kind: str) -> ndarray:
-    """(batch, observation) to (batch, features). The relative ones are hand-made, and so part of the method."""
+    """Maps (batch, observation) to (batch, features). The relative features are hand-made, and so part of the method."""
     if kind == "raw":
         return obs
-    hand, gripper, item, goal, appended = obs[:, 0:3], obs[:, 3:4], obs[:, 4:7], obs[:, 36:39], obs[:, 39:]
-    to_item = [np.tanh(5 * (item - hand)), np.tanh(50 * (item - hand))]  # the second is a close-up
-    return np.hstack([8 * (hand - [0.0, 0.7, 0.15]), 2 * gripper - 1, *to_item, 4 * goal, appended])
+    to_item = obs[:, ITEM] - obs[:, HAND]
+    features = [  # each is scaled to a size of about 1
+        8 * (obs[:, HAND] - WORKSPACE_CENTRE),
+        2 * obs[:, GRIPPER] - 1,
+        np.tanh(5 * to_item),
+        np.tanh(50 * to_item),  # a close-up
+        4 * obs[:, GOAL],  # zeros, without --show-goal
+        obs[:, GOAL.stop :],  # whatever a wrapper appends
+    ]
+    return np.hstack(features)
 
 
 def count_features(args: Args) -> int:
-    return extract_features(np.zeros((1, observation_size(args))), args.features).shape[1]
-
-
-# --- shared: whitening ---
-class Whitening(nn.Module):
-    """Decorrelates features (ZCA), and adds a close-up, tanh(3z). It brings out the small difference between two frames."""
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
-        self.moments = nn.Buffer(torch.zeros(size + 1, size, dtype=torch.float64))  # means of products, then means
-        self.mean, self.matrix = nn.Buffer(torch.zeros(size)), nn.Buffer(torch.eye(size))
-
-    def track(self, features: Tensor) -> None:
-        rows = features.flatten(0, -2).to(self.moments)
-        self.count.add_(len(rows))
-        self.moments.lerp_(F.pad(rows, (0, 1), value=1).T @ rows / len(rows), len(rows) / self.count)
-        products, mean = self.moments[:-1], self.moments[-1]
-        variances, axes = torch.linalg.eigh(products - mean.outer(mean))
-        matrix = axes * (variances + 1e-6).rsqrt() @ axes.T  # some features never vary
-        self.mean[:], self.matrix[:] = mean, F.hardshrink(matrix, 1e-4)  # tiny entries would cause slow denormal numbers
-
-    def forward(self, features: Tensor) -> Tensor:
-        with torch.autocast("cuda" if features.is_cuda else "cpu", enabled=False):  # bfloat16 would lose that difference
-            white = ((features - self.mean) @ self.matrix).clamp(-5, 5)
-        return torch.cat([white, (3 * white).tanh()], -1)
-
-
-# --- shared: episodes of pairs ---
-class Episodes(NamedTuple):
-    """Each field begins with (pairs, episodes, steps). A pair is a task and one of its goals, and a step is one action."""
-
-    obs: Tensor  # features before each action, and one more after the last
-    action: Tensor  # 4: before clipping
-    reward: Tensor  # the mean over the steps for which the action was held; 0 once the episode has ended
-    terminated: Tensor  # 1 at a termination, which a time limit is not
-    played: Tensor  # 0 once the episode has ended, else 1
-
-
-def blank_episodes(pairs: int, episodes: int, features: int, args: Args, dtype: torch.dtype = torch.float32) -> Episodes:
-    steps = math.ceil(args.episode_length / args.action_repeat)
-    shapes = (steps + 1, features), (steps, ACTION_DIM), (steps,), (steps,), (steps,)
-    return Episodes(*(torch.zeros(pairs, episodes, *shape, dtype=dtype) for shape in shapes))
-
-
-def joined(parts: Sequence[Episodes]) -> Episodes:
-    return Episodes(*(torch.cat(fields, 1) for fields in zip(*parts, strict=True)))
-
-
-def play_episode(run: "Run", first_obs: ndarray, act: Callable, meanwhile: Callable = lambda: None) -> Episodes:
-    """Plays the episodes that have just started. `act` maps features to actions; `meanwhile` runs while workers simulate."""
-    envs, features = run.envs, torch.from_numpy(extract_features(first_obs, run.args.features))
-    episode = blank_episodes(len(features), 1, features.shape[1], run.args)
-    obs, action, reward, terminated, played = (field[:, 0] for field in episode)
-    obs[:, 0] = features
-    for step in range(action.shape[1]):
-        playing = envs.steps_left > 0
-        with torch.no_grad():
-            action[:, step] = act(obs[:, step].to(run.device))
-        envs.step_async(action[:, step].clamp(-1, 1))
-        meanwhile()
-        next_obs, mean_reward = envs.step_wait()
-        obs[:, step + 1] = torch.from_numpy(extract_features(next_obs, run.args.features))
-        reward[:, step] = torch.from_numpy(mean_reward)
-        terminated[:, step] = torch.from_numpy(playing & envs.terminated)
-        played[:, step] = torch.from_numpy(playing)
-    return Episodes(*(field.to(run.device) for field in episode))
-
-
-class RecordingAgent:
-    """A `metaworld.evaluation.MetaLearningAgent` that keeps its episodes in `seen`. A subclass has `choose` and `adapt`."""
-
-    choose: Callable[..., Tensor]  # actions, from features and whether the agent is exploring
-    adapt: Callable[..., None]
-
-    def __init__(self, args: Args) -> None:
-        self.args, self.task_names, self.observation_size = args, task_names(args), observation_size(args)
-        self.feature_size = count_features(args)
-        self.noise = torch.from_numpy(np.random.RandomState(0).normal(size=(10_007, ACTION_DIM)))  # fixed, so scores repeat
-        self.init()
-
-    def init(self, rows: int = 0) -> None:
-        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
-        self.actions = torch.zeros(rows, ACTION_DIM, dtype=torch.float64)
-        self.steps = np.zeros(rows, int)  # of this episode
-        self.explored = np.zeros(rows, int)  # steps since `init`, which pick the noise
-        self.seen = blank_episodes(rows, 0, self.feature_size, self.args, torch.float64)
-        self.begun = np.zeros(rows, int)  # how many of the episodes in `seen` each row has begun
-
-    def reset(self, env_mask: ndarray) -> None:
-        """These rows begin an episode, and keep what they have seen and learned."""
-        if not len(self.steps):
-            self.init(len(env_mask))
-        if len(env_mask) != len(self.steps):
-            raise ValueError(f"the agent holds {len(self.steps)} trials, not {len(env_mask)}; call init() before a new batch")
-        self.steps[np.asarray(env_mask, bool)] = 0
-
-    def eval_action(self, observations: ndarray, exploring: bool = False) -> ndarray:
-        """Actions (batch, 4), each of which is held for `action_repeat` calls."""
-        obs, size = np.asarray(observations, float).reshape(len(observations), -1), self.observation_size
-        if obs.shape[1] not in (size, size + ACTION_DIM + 2):  # what Meta-World's recurrent_info_in_obs appends is ignored
-            raise ValueError(f"expected rows of {size} numbers, not {np.shape(observations)}; for one row, add an axis")
-        self.reset(np.zeros(len(obs), bool))  # checks the size of the batch
-        if exploring:
-            self.begun += self.steps == 0
-            self.explored += 1
-        due = self.steps % self.args.action_repeat == 0
-        if due.any():
-            self.features = torch.tensor(extract_features(obs[:, :size], self.args.features))
-            self.actions[due] = self.choose(self.features, exploring)[due]
-        self.steps += 1
-        return self.actions.clamp(-1, 1).float().numpy()
-
-    def adapt_action(self, observations: ndarray) -> tuple[ndarray, dict[str, ndarray]]:
-        return self.eval_action(observations, exploring=True), {}
-
-    def step(self, timestep: Any) -> None:
-        """Records the outcome of the last call's actions, up to the length of a training episode."""
-        while self.begun.max() > self.seen.obs.shape[1]:
-            self.seen = joined([self.seen, blank_episodes(len(self.steps), 1, self.feature_size, self.args, torch.float64)])
-        index, held_before = np.divmod(self.steps - 1, self.args.action_repeat)
-        rows = np.flatnonzero((self.steps <= self.args.episode_length) & (self.begun > 0))
-        fresh = rows[held_before[rows] == 0]
-        self.seen.obs[fresh, self.begun[fresh] - 1, index[fresh]] = self.features[fresh]
-        place, terminated = (rows, self.begun[rows] - 1, index[rows]), np.asarray(timestep.terminated, bool)
-        total = self.seen.reward[place].numpy() * held_before[rows] + np.asarray(timestep.reward)[rows]
-        held = np.where(terminated, self.args.action_repeat, held_before + 1)  # steps that a termination cuts off earn 0
-        self.seen.reward[place] = torch.from_numpy(total / held[rows])
-        self.seen.terminated[place] = torch.from_numpy(terminated[rows]).double()
-        self.seen.action[place] = self.actions[rows]
-        self.seen.played[place] = 1
-        self.reset(np.logical_or(terminated, timestep.truncated))
-
-    def probe(self, history: Tensor, names: Sequence[str]) -> Tensor:
-        """What a new agent does on made-up observations (steps, rows, numbers). Other code would do something else."""
-        actions, never = [], np.zeros(history.shape[1], bool)
-        for obs in history.double().numpy():
-            actions.append(self.adapt_action(obs)[0])
-            self.step(SimpleNamespace(reward=10 * obs[:, 0], terminated=never, truncated=never))
-        self.adapt()
-        return torch.tensor(np.array([*actions, self.eval_action(obs)]))
+    blank_obs = np.zeros((1, observation_size(args)))
+    return extract_features(blank_obs, args.features).shape[1]
 
 
 # --- end ---
 
 
-# Networks. Their `obs` is the output of `extract_features`, after any whitening.
+# ======== 3. Episodes: how training plays them, and how an agent records them ========
+
+
+# --- shared: episodes of pairs ---
+class Episodes(NamedTuple):
+    """Some episodes of each pair, which is a task and one of its goals. A step here is one held action."""
+
+    obs: Tensor  # (pairs, episodes, steps + 1, features)
+    action: Tensor  # (pairs, episodes, steps, 4) before clipping
+    reward: Tensor  # (pairs, episodes, steps) the mean while the action was held; 0 once the episode has ended
+    terminated: Tensor  # (pairs, episodes, steps) 1 at a termination, which a time limit is not
+    played: Tensor  # (pairs, episodes, steps) 1 until the episode has ended, then 0
+
+
+def blank_episodes(pairs: int, episodes: int, features: int, args: Args, dtype: torch.dtype = torch.float32) -> Episodes:
+    steps = math.ceil(args.episode_length / args.action_repeat)
+    return Episodes(
+        obs=torch.zeros(pairs, episodes, steps + 1, features, dtype=dtype),
+        action=torch.zeros(pairs, episodes, steps, ACTION_DIM, dtype=dtype),
+        reward=torch.zeros(pairs, episodes, steps, dtype=dtype),
+        terminated=torch.zeros(pairs, episodes, steps, dtype=dtype),
+        played=torch.zeros(pairs, episodes, steps, dtype=dtype),
+    )
+
+
+def joined(parts: Sequence[Episodes]) -> Episodes:
+    """A copy of all these episodes, one after another within each pair."""
+    fields = zip(*parts, strict=True)
+    return Episodes(*(torch.cat(field, dim=1) for field in fields))
+
+
+def play_episode(
+    run: "Run", first_obs: ndarray, act: Callable[[Tensor], Tensor], meanwhile: Callable[[], None] | None = None
+) -> Episodes:
+    """Plays the episodes that have just started. `act` maps features to actions; `meanwhile` runs while workers simulate."""
+    args = run.args
+    envs = run.envs
+    first_features = extract_features(first_obs, args.features)
+    episode = blank_episodes(run.num_envs, 1, first_features.shape[1], args)
+    obs, action, reward, terminated, played = (field[:, 0].numpy() for field in episode)  # views, which write quicker
+    obs[:, 0] = first_features
+    for step in range(action.shape[1]):
+        is_playing = envs.steps_left > 0
+        with torch.no_grad():
+            action[:, step] = act(torch.from_numpy(obs[:, step]).to(run.device)).cpu().numpy()
+        envs.step_async(action[:, step].clip(-1, 1))
+        if meanwhile is not None:
+            meanwhile()
+        next_obs, mean_reward = envs.step_wait()
+
+        obs[:, step + 1] = extract_features(next_obs, args.features)
+        reward[:, step] = mean_reward
+        terminated[:, step] = is_playing & envs.terminated
+        played[:, step] = is_playing
+    return Episodes(*(field.to(run.device) for field in episode))
+
+
+class FixedNoise:
+    """An endless sequence of standard normal vectors. It is the same for every agent, so that scores repeat."""
+
+    def __init__(self, size: int, seed: int) -> None:
+        self.stream = np.random.RandomState(seed)
+        self.drawn = self.stream.normal(size=(1, size))
+
+    def at(self, places: ndarray) -> Tensor:
+        while places.max() >= len(self.drawn):
+            self.drawn = np.vstack([self.drawn, self.stream.normal(size=self.drawn.shape)])
+        return torch.from_numpy(self.drawn[places])
+
+
+RECURRENT_INFO_SIZE = ACTION_DIM + 2  # Meta-World's recurrent_info_in_obs appends an action, a reward and a flag
+
+
+class RecordingAgent:
+    """A `metaworld.evaluation.MetaLearningAgent` that keeps its episodes in `seen`. A subclass has `choose` and `adapt`.
+
+    Each row of a batch is a trial of its own. In float64, an action does not depend on the rest of its batch.
+    """
+
+    def __init__(self, args: Args) -> None:
+        self.args = args
+        self.task_names = task_names(args)
+        self.observation_size = observation_size(args)
+        self.feature_size = count_features(args)
+        self.noise = FixedNoise(ACTION_DIM, seed=0)
+        self.init()
+
+    def choose(self, features: Tensor, exploring: bool) -> Tensor:
+        """Actions (rows, 4), before clipping."""
+        raise NotImplementedError
+
+    def adapt(self) -> None:
+        """Learns from `seen`."""
+        raise NotImplementedError
+
+    def init(self, rows: int = 0) -> None:
+        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
+        self.features = np.zeros((rows, self.feature_size))  # on which actions were last chosen
+        self.actions = np.zeros((rows, ACTION_DIM))  # those that the rows are holding
+        self.steps = np.zeros(rows, int)  # since each row's episode began
+        self.explored = np.zeros(rows, int)  # calls of `adapt_action`, which pick the noise
+        self.begun = np.zeros(rows, int)  # how many of the episodes in `seen` each row has begun
+        self.seen = self.blank(episodes=0)
+
+    def blank(self, episodes: int) -> Episodes:
+        return blank_episodes(len(self.steps), episodes, self.feature_size, self.args, torch.float64)
+
+    def reset(self, env_mask: ndarray) -> None:
+        """These rows begin an episode, and keep what they have seen and learned."""
+        self._expect_rows(len(env_mask))
+        self.steps[np.asarray(env_mask, bool)] = 0
+
+    def adapt_action(self, observations: ndarray) -> tuple[ndarray, dict[str, ndarray]]:
+        """Sampled actions (rows, 4), for the episodes to adapt on."""
+        obs = self._read(observations)
+        self.begun += self.steps == 0
+        self.explored += 1
+        return self._act(obs, exploring=True), {}
+
+    def eval_action(self, observations: ndarray) -> ndarray:
+        """Mean actions (rows, 4), for the episodes that are scored."""
+        return self._act(self._read(observations), exploring=False)
+
+    def step(self, timestep: Timestep) -> None:
+        """Records the outcome of the last call's actions, up to the length of a training episode."""
+        while self.begun.max() > self.seen.obs.shape[1]:
+            self.seen = joined([self.seen, self.blank(episodes=1)])
+        repeat = self.args.action_repeat
+        rows = np.flatnonzero((self.begun > 0) & (self.steps <= self.args.episode_length))
+        episode = self.begun[rows] - 1
+        step, held_before = np.divmod(self.steps[rows] - 1, repeat)
+        obs, action, reward, terminated, played = (field.numpy() for field in self.seen)
+
+        is_new = held_before == 0
+        obs[rows[is_new], episode[is_new], step[is_new]] = self.features[rows[is_new]]
+        action[rows, episode, step] = self.actions[rows]
+        played[rows, episode, step] = 1
+        has_terminated = np.asarray(timestep.terminated, bool)[rows]
+        terminated[rows, episode, step] = has_terminated
+        total_reward = reward[rows, episode, step] * held_before + np.asarray(timestep.reward)[rows]
+        held = np.where(has_terminated, repeat, held_before + 1)  # steps that a termination cuts off earn 0
+        reward[rows, episode, step] = total_reward / held
+        self.reset(np.logical_or(timestep.terminated, timestep.truncated))
+
+    def probe(self, history: Tensor, names: Sequence[str]) -> Tensor:
+        """The actions on made-up observations (steps, rows, numbers). They show whether other code loads the same policy."""
+        never = np.zeros(history.shape[1], bool)
+        actions = []
+        for obs in history.double().numpy():
+            action, extras = self.adapt_action(obs)
+            made_up_reward = 10 * obs[:, 0]
+            self.step(Timestep(obs, action, made_up_reward, never, never, extras))
+            actions.append(action)
+        self.adapt()
+        actions.append(self.eval_action(obs))
+        return torch.tensor(np.array(actions))
+
+    def _expect_rows(self, rows: int) -> None:
+        """The first batch after `init` sets the number of trials."""
+        if len(self.steps) == 0:
+            self.init(rows)
+        if rows != len(self.steps):
+            raise ValueError(f"the agent holds {len(self.steps)} trials, not {rows}; call init() before a new batch")
+
+    def _read(self, observations: ndarray) -> ndarray:
+        """Checks a batch, and drops what Meta-World appends for recurrent policies."""
+        obs = np.asarray(observations, float).reshape(len(observations), -1)
+        size = self.observation_size
+        if obs.shape[1] not in (size, size + RECURRENT_INFO_SIZE):
+            raise ValueError(f"expected rows of {size} numbers, not {np.shape(observations)}; for one row, add an axis")
+        self._expect_rows(len(obs))
+        return obs[:, :size]
+
+    @torch.no_grad()
+    def _act(self, obs: ndarray, exploring: bool) -> ndarray:
+        """Holds each action for `action_repeat` calls."""
+        is_due = self.steps % self.args.action_repeat == 0
+        if is_due.any():
+            self.features[:] = extract_features(obs, self.args.features)
+            chosen = self.choose(torch.tensor(self.features), exploring).numpy()
+            self.actions[is_due] = chosen[is_due]
+        self.steps += 1
+        return self.actions.clip(-1, 1).astype(np.float32)
+
+
+# --- end ---
+
+
+# ======== 4. Networks. Their `obs` is the output of `extract_features`, and then of `Policy.normalise`. ========
 
 
 def mlp(inputs: int, width: int, outputs: int, args: Args) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for fan_in in [inputs] + [width] * (args.hidden_layers - 1):
-        layers += [nn.Linear(fan_in, width), nn.LayerNorm(width) if args.layer_norm else nn.Identity(), nn.ReLU(inplace=True)]
+    for _ in range(args.hidden_layers):
+        layers.append(nn.Linear(inputs, width))
+        layers.append(nn.LayerNorm(width) if args.layer_norm else nn.Identity())
+        layers.append(nn.ReLU(inplace=True))
+        inputs = width
     return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
-def input_size(args: Args) -> int:
-    return count_features(args) * (2 if args.whiten else 1)
+class Actor(nn.Module):
+    """π(a|s, z), a Gaussian squashed by tanh."""
+
+    def __init__(self, obs_size: int, args: Args) -> None:
+        super().__init__()
+        self.net = mlp(obs_size + args.latent_size, args.actor_width, 2 * ACTION_DIM, args)
+        for weight in self.net[-1].parameters():  # start with a mean near 0 and a std near 1
+            weight.data.mul_(0.1)
+
+    def forward(self, obs: Tensor, z: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Actions (..., 4) and their log-probabilities (...). `noise` is standard normal, and by default drawn here."""
+        outputs = self.net(torch.cat([obs, z], dim=-1)).to(obs.dtype)  # back from bfloat16, under --amp
+        mean, raw_std = outputs.chunk(2, dim=-1)
+        log_std = 3.5 * (raw_std + 0.5).tanh() - 1.5  # in (-5, 2)
+        if noise is None:
+            noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device)
+        unsquashed = mean + log_std.exp() * noise
+        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
+        log_prob = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope
+        return unsquashed.tanh(), log_prob.sum(dim=-1)
+
+
+class Critics(nn.Module):
+    """An ensemble of Q(s, z, a). It gives (critics, ...)."""
+
+    def __init__(self, obs_size: int, args: Args) -> None:
+        super().__init__()
+        inputs = obs_size + args.latent_size + ACTION_DIM
+        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, 1, args) for _ in range(args.num_critics))
+
+    def forward(self, obs: Tensor, z: Tensor, action: Tensor) -> Tensor:
+        inputs = torch.cat([obs, z, action], dim=-1)
+        return torch.stack([net(inputs) for net in self.nets]).float().squeeze(-1)
 
 
 def product_of_gaussians(means: Tensor, variances: Tensor, weights: Tensor) -> Normal:
     """Factors (pairs, context, latent), each counted `weights` (pairs, context) times. A pair with none gets the prior."""
     precisions = weights[..., None] / variances
-    precision = torch.where(weights.sum(1, keepdim=True) > 0, precisions.sum(1), 1)
-    return Normal((precisions * means).sum(1) / precision, precision.rsqrt(), validate_args=False)
+    has_factors = weights.sum(dim=1, keepdim=True) > 0
+    precision = torch.where(has_factors, precisions.sum(dim=1), 1)
+    mean = (precisions * means).sum(dim=1) / precision
+    return Normal(mean, precision.rsqrt(), validate_args=False)  # validating would wait for the GPU
 
 
-class Actor(nn.Module):
-    """A Gaussian squashed by tanh."""
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        self.net = mlp(input_size(args) + args.latent_size, args.actor_width, 2 * ACTION_DIM, args)
-        for weight in self.net[-1].parameters():  # start with a mean near 0 and a std near 1
-            weight.data.mul_(0.1)
-
-    def forward(self, obs: Tensor, z: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Actions (..., 4) and their log-probabilities (...), from standard normal `noise`."""
-        mean, raw_std = self.net(torch.cat([obs, z], -1)).to(obs.dtype).chunk(2, -1)
-        log_std = 3.5 * (raw_std + 0.5).tanh() - 1.5  # in (-5, 2)
-        noise = torch.randn(mean.shape, dtype=mean.dtype, device=mean.device) if noise is None else noise
-        unsquashed = mean + log_std.exp() * noise
-        log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
-        log_prob = -0.5 * noise.square() - log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope
-        return unsquashed.tanh(), log_prob.sum(-1)
-
-
-class Critics(nn.Module):
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        inputs = input_size(args) + args.latent_size + ACTION_DIM
-        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, 1, args) for _ in range(args.num_critics))
-
-    def forward(self, obs: Tensor, z: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([obs, z, action], -1)
-        return torch.stack([net(inputs) for net in self.nets]).float().squeeze(-1)  # (critics, ...)
+LEAST_VARIANCE = 1e-7  # of one transition's factor
 
 
 class Policy(nn.Module):
@@ -409,271 +583,511 @@ class Policy(nn.Module):
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.whitening: Any = Whitening(count_features(args)) if args.whiten else nn.Identity()
-        self.encoder = mlp(input_size(args) + ACTION_DIM + 1, args.encoder_width, 2 * args.latent_size, args)
-        self.actor, self.context_size = Actor(args), args.context_size
+        self.context_size = args.context_size
+        self.obs_size = self.count_inputs(args)
+        transition_size = self.obs_size + ACTION_DIM + 1  # an observation, an action and a reward
+        self.encoder = mlp(transition_size, args.encoder_width, 2 * args.latent_size, args)
+        self.actor = Actor(self.obs_size, args)
 
     def infer(self, context: Episodes) -> Normal:
-        """The posterior of each pair. It narrows with every transition, so together they count as `context_size` at most."""
-        obs = self.whitening(context.obs[:, :, : context.action.shape[2]])
-        inputs = torch.cat([obs, context.action, context.reward[..., None]], 3).flatten(1, 2)
-        means, raw_variances = self.encoder(inputs).to(inputs.dtype).chunk(2, 2)
+        """Each pair's posterior q(z|context), (pairs, latent): the product of a Gaussian factor for each transition."""
+        steps = context.action.shape[2]
+        obs = self.normalise(context.obs[:, :, :steps])
+        transitions = torch.cat([obs, context.action, context.reward[..., None]], dim=3).flatten(1, 2)
+        means, raw_variances = self.encoder(transitions).to(transitions.dtype).chunk(2, dim=2)
+        # The product narrows with every factor. So that it is as wide as in training, they count as --context-size at most.
         played = context.played.flatten(1)
-        weights = played * (self.context_size / played.sum(1, keepdim=True)).clamp(max=1)
-        return product_of_gaussians(means, F.softplus(raw_variances).clamp(min=1e-7), weights)
+        weight = (self.context_size / played.sum(dim=1, keepdim=True)).clamp(max=1)
+        variances = F.softplus(raw_variances).clamp(min=LEAST_VARIANCE)
+        return product_of_gaussians(means, variances, played * weight)
 
     def forward(self, features: Tensor, z: Tensor, noise: Tensor | None = None) -> Tensor:
-        return self.actor(self.whitening(features), z, noise)[0]
+        """Actions (..., 4)."""
+        action, _ = self.actor(self.normalise(features), z, noise)
+        return action
+
+    # A subclass that normalises the features overrides these three.
+
+    def count_inputs(self, args: Args) -> int:
+        return count_features(args)
+
+    def normalise(self, features: Tensor) -> Tensor:
+        return features
+
+    def track(self, visits: "Visits") -> None:
+        """Sees an iteration's visits before they are stored."""
 
 
-def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
-    return (0, 0) if network == "tasks" else None  # for --init-from: the dimension with an entry per task, and its offset
+# ======== 5. Replay buffer ========
 
 
 # --- shared: episode store ---
-class EpisodeStore:
-    """A ring of whole episodes on the training device."""
+Stored = TypeVar("Stored", bound=NamedTuple)  # float32 tensors, each with a first axis of episodes
 
-    def __init__(self, capacity: int, shapes: Record, device: torch.device) -> None:
-        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
-        check_memory(4 * capacity * sum(math.prod(shape) for shape in shapes.values()), device, "--buffer-size")
-        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
 
-    def slots(self, first: int, end: int) -> Tensor:
-        return torch.arange(first, end) % self.capacity
+class EpisodeStore(Generic[Stored]):
+    """A ring of whole episodes on the training device. `blank` is one episode, which gives the shapes."""
 
-    def add(self, episodes: Tensors) -> None:
-        """An array that `episodes` leaves out gets zeros."""
-        end = self.count + len(next(iter(episodes.values())))
-        for name, array in self.arrays.items():
-            array[self.slots(self.count, end)] = episodes[name].to(array) if name in episodes else 0
+    def __init__(self, blank: Stored, capacity: int, device: torch.device) -> None:
+        check_memory(capacity * sum(field.nbytes for field in blank), device, "--buffer-size")
+        self.capacity = capacity  # in episodes; one that ends early takes the room of a whole one
+        self.count = 0  # episodes ever stored
+        self.stored = blank._make(torch.empty(capacity, *field.shape[1:], device=device) for field in blank)
+
+    def store(self, episodes: Stored) -> None:
+        """Overwrites the oldest episodes."""
+        end = self.count + len(episodes[0])
+        slots = torch.arange(self.count, end) % self.capacity
+        for stored, new in zip(self.stored, episodes, strict=True):
+            stored[slots] = new.to(stored)
         self.count = end
 
 
 # --- end ---
 
 
-class Batch(NamedTuple):
-    """Each field but `task` begins with (pairs, batch)."""
+class Visits(NamedTuple):
+    """Visits to pairs, all in float32. A visit is its episodes under the prior, and then those under the posterior."""
 
-    obs: Tensor
+    obs: Tensor  # these five are as in `Episodes`, with a first axis of visits
     action: Tensor
-    reward: Tensor  # the discounted sum over up to --n-step actions, times --reward-scale
-    discount: Tensor  # of the value of `next_obs`; 0 after a termination
-    next_obs: Tensor
+    reward: Tensor
+    terminated: Tensor
+    played: Tensor
+    length: Tensor  # (visits, episodes) the actions that were played
+    steps_cut: Tensor  # (visits,) the environment steps that were not, because episodes ended early
+    task: Tensor  # (visits,)
+    pair: Tensor  # (visits,) the same for all visits to one task and goal
+    number: Tensor  # (visits,) counts them from 1, so it is 0 in an empty slot
+
+
+def blank_visits(count: int, args: Args) -> Visits:
+    episodes = args.prior_episodes + args.posterior_episodes
+    return Visits(
+        *blank_episodes(count, episodes, count_features(args), args),
+        length=torch.zeros(count, episodes),
+        steps_cut=torch.zeros(count),
+        task=torch.zeros(count),
+        pair=torch.zeros(count),
+        number=torch.zeros(count),
+    )
+
+
+class Batch(NamedTuple):
+    """n-step transitions of some pairs."""
+
+    obs: Tensor  # (pairs, batch, features)
+    action: Tensor  # (pairs, batch, 4)
+    reward: Tensor  # (pairs, batch) summed with discounts up to next_obs, times --reward-scale
+    discount: Tensor  # (pairs, batch) 0 after a termination, but not at a time limit
+    next_obs: Tensor  # (pairs, batch, features)
     task: Tensor  # (pairs,) picks the temperature; no network sees it
 
 
-class Replay(EpisodeStore):
-    """Visits to pairs, with their raw rewards. A visit is the episodes under the prior, then those under the posterior."""
+GROWTH = 1.25  # the room that a growing buffer takes, as a multiple of what it needs
+
+
+class Replay(EpisodeStore[Visits]):
+    """A ring of visits, one to a slot, with their raw rewards. Sampling needs no CPU, and so fits in a CUDA graph."""
 
     def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, self.episodes = args, args.prior_episodes + args.posterior_episodes
-        blank = blank_episodes(0, self.episodes, count_features(args), args)
-        shapes: Record = {name: field.shape[1:] for name, field in blank._asdict().items()}
-        shapes |= {"length": (self.episodes,), "task": (), "pair": (), "number": ()}  # visits are numbered from 1
-        super().__init__(args.buffer_size // (self.episodes * args.episode_length), shapes, device)
-        self.arrays["number"].zero_()
-
-    def draw(self, slot: Tensor, episodes: int) -> tuple[Tensor, Tensor]:
-        """For each slot, one of its first `episodes` episodes, and a step of that."""
-        episode = torch.randint_like(slot, episodes)
-        return episode, torch.randint_like(slot, 2**40) % self.arrays["length"][slot, episode].long()
+        self.args = args
+        self.device = device
+        self.episodes = args.prior_episodes + args.posterior_episodes  # in a visit
+        self.visit_steps = self.episodes * args.episode_length
+        self.discount = args.gamma**args.action_repeat  # per action
+        self.lookahead = torch.arange(args.n_step, device=device)
+        super().__init__(blank_visits(1, args), args.buffer_size // self.visit_steps, device)
+        self.stored.number.zero_()
 
     def sample(self) -> tuple[Episodes, Batch]:
         """For each of some pairs, a context from its latest visit, and a batch from all of its visits."""
-        args, arrays = self.args, self.arrays
-        anchors = arrays["number"].sign().multinomial(args.pairs_per_batch, replacement=True)
-        numbers = arrays["number"] * (arrays["pair"] == arrays["pair"][anchors, None])  # (pairs, slots): 0 for other pairs
-        slot = numbers.argmax(1)[:, None, None].expand(-1, 1, args.context_size)
-        episode, step = self.draw(slot, args.prior_episodes)
-        context = Episodes(*(arrays[name][slot, episode, step] for name in Episodes._fields))
+        stored = self.stored
+        is_filled = stored.number.sign()
+        picked = is_filled.multinomial(self.args.pairs_per_batch, replacement=True)  # (pairs,) a slot of each
+        is_same_pair = stored.pair == stored.pair[picked, None]  # (pairs, slots)
+        numbers = stored.number * is_same_pair
+        context = self._context(latest=numbers.argmax(dim=1))
+        slot = numbers.sign().multinomial(self.args.batch_size, replacement=True)  # (pairs, batch)
+        return context, self._batch(slot, task=stored.task[picked].long())
 
-        slot = numbers.sign().multinomial(args.batch_size, replacement=True)
-        episode, start = self.draw(slot, self.episodes)
-        end = (start + args.n_step).minimum(arrays["length"][slot, episode].long())  # a window stops with its episode
-        ahead, discount = torch.arange(args.n_step, device=slot.device), args.gamma**args.action_repeat
-        window = start[..., None] + ahead  # (pairs, batch, n_step)
-        rewards = arrays["reward"][slot[..., None], episode[..., None], window.minimum(end[..., None] - 1)]
-        reward = args.reward_scale * (rewards * (window < end[..., None]) * discount**ahead).sum(2)
-        discounts = discount ** (end - start) * (1 - arrays["terminated"][slot, episode, end - 1])
-        obs, action = arrays["obs"][slot, episode, start], arrays["action"][slot, episode, start]
-        task = arrays["task"][anchors].long()
-        return context, Batch(obs, action, reward, discounts, arrays["obs"][slot, episode, end], task)
+    def _draw(self, slot: Tensor, episodes: int) -> tuple[Tensor, Tensor]:
+        """For each slot, one of its first `episodes` episodes, and a step of that."""
+        episode = torch.randint_like(slot, episodes)
+        length = self.stored.length[slot, episode].long()
+        step = torch.randint_like(slot, 2**40) % length  # torch.randint takes only one limit
+        return episode, step
+
+    def _context(self, latest: Tensor) -> Episodes:
+        """Transitions from the prior's episodes in each of these slots, as one episode of --context-size steps."""
+        stored = self.stored
+        slot = latest[:, None, None].expand(-1, 1, self.args.context_size)
+        episode, step = self._draw(slot, self.args.prior_episodes)
+        return Episodes(
+            obs=stored.obs[slot, episode, step],
+            action=stored.action[slot, episode, step],
+            reward=stored.reward[slot, episode, step],
+            terminated=stored.terminated[slot, episode, step],
+            played=stored.played[slot, episode, step],
+        )
+
+    def _batch(self, slot: Tensor, task: Tensor) -> Batch:
+        """From each slot, a window of up to --n-step actions."""
+        stored = self.stored
+        episode, start = self._draw(slot, self.episodes)
+        length = stored.length[slot, episode].long()
+        end = torch.minimum(start + self.args.n_step, length)  # a window stops at the episode's last observation
+        last = end - 1
+        steps = start[..., None] + self.lookahead  # (pairs, batch, n_step)
+        in_window = steps <= last[..., None]
+        rewards = stored.reward[slot[..., None], episode[..., None], torch.minimum(steps, last[..., None])]
+        return Batch(
+            obs=stored.obs[slot, episode, start],
+            action=stored.action[slot, episode, start],
+            reward=self.args.reward_scale * (rewards * in_window * self.discount**self.lookahead).sum(dim=2),
+            discount=self.discount ** (end - start) * (1 - stored.terminated[slot, episode, last]),
+            next_obs=stored.obs[slot, episode, end],
+            task=task,
+        )
+
+    def store(self, episodes: Visits) -> None:
+        """A visit that ends early takes a whole slot. So the ring grows, rather than forget steps within --buffer-size."""
+        is_filled = self.stored.number > 0
+        slots_needed = int(is_filled.sum()) + len(episodes.number)
+        steps_cut = int(self.stored.steps_cut[is_filled].long().sum()) + int(episodes.steps_cut.long().sum())
+        steps = slots_needed * self.visit_steps - steps_cut
+        if slots_needed > self.capacity and steps <= self.args.buffer_size:
+            self.grow_to(math.ceil(GROWTH * slots_needed))
+        super().store(episodes)
+
+    def grow_to(self, capacity: int) -> None:
+        if capacity == self.capacity:
+            return
+        slot_bytes = sum(field[0].nbytes for field in self.stored)
+        check_memory(capacity * slot_bytes, self.device, "--buffer-size or --episode-length, in a new --run-dir")
+        is_filled = self.stored.number > 0
+        new_slots = (self.stored.number[is_filled].long() - 1) % capacity
+        larger = Visits(*(field.new_zeros(capacity, *field.shape[1:]) for field in self.stored))
+        for new, old in zip(larger, self.stored, strict=True):
+            new[new_slots] = old[is_filled]
+        self.stored = larger
+        self.capacity = capacity
 
 
-# Losses. `z` is (pairs, batch, latent), and `alpha` is (pairs, 1). Each gives one value per sample, (pairs, batch).
+# ======== 6. Losses and the update. `z` is (pairs, batch, latent), and `alpha` is (pairs, 1). ========
 
 
 @torch.no_grad()
 def td_targets(actor: Actor, targets: Critics, z: Tensor, alpha: Tensor, batch: Batch) -> Tensor:
+    """r + γ (min Q'(s', z, a') - α log π(a'|s', z)), (pairs, batch)."""
     next_action, next_log_prob = actor(batch.next_obs, z)
-    return batch.reward + batch.discount * (targets(batch.next_obs, z, next_action).amin(0) - alpha * next_log_prob)
+    next_q = targets(batch.next_obs, z, next_action).amin(dim=0)
+    return batch.reward + batch.discount * (next_q - alpha * next_log_prob)
 
 
 def critic_loss(critics: Critics, z: Tensor, batch: Batch, target: Tensor) -> Tensor:
-    """The squared error. Its gradient in `z` is what trains the encoder."""
-    return (critics(batch.obs, z, batch.action) - target).square().sum(0)
+    """The squared error, summed over the critics, (pairs, batch). Its gradient in `z` is what trains the encoder."""
+    q = critics(batch.obs, z, batch.action)  # (critics, pairs, batch)
+    return (q - target).square().sum(dim=0)
 
 
 def kl_loss(belief: Normal) -> Tensor:
-    """The KL divergence to the standard normal prior, one value per pair. It keeps z to what the critics need."""
-    return 0.5 * (belief.mean.square() + belief.variance - belief.variance.log() - 1).sum(1)
+    """The KL divergence to the standard normal prior, (pairs,). It keeps z to what the critics need."""
+    return 0.5 * (belief.mean.square() + belief.variance - belief.variance.log() - 1).sum(dim=1)
 
 
 def actor_loss(actor: Actor, critics: Critics, z: Tensor, alpha: Tensor, batch: Batch) -> tuple[Tensor, Tensor]:
-    """The loss, which gives the encoder no gradient, and log π."""
-    action, log_prob = actor(batch.obs, z.detach())
-    return alpha * log_prob - critics(batch.obs, z.detach(), action).amin(0), log_prob.detach()
+    """α log π(a|s, z) - min Q(s, z, a), and log π, both (pairs, batch). The encoder gets no gradient from it."""
+    z = z.detach()
+    action, log_prob = actor(batch.obs, z)
+    entropy_term = alpha * log_prob
+    q = critics(batch.obs, z, action).amin(dim=0)
+    return entropy_term - q, log_prob.detach()
+
+
+class CriticLosses(NamedTuple):
+    """Means over a batch, and the z that they used."""
+
+    error: Tensor
+    target: Tensor
+    kl: Tensor
+    z: Tensor
+
+
+LOGGED = ["qf_loss", "qf_target", "kl", "actor_loss", "entropy"]
 
 
 class Learner(nn.Module):
     """The networks, their optimiser, and the update."""
 
-    def __init__(self, num_tasks: int, args: Args, replay: Replay, device: torch.device) -> None:
+    def __init__(self, policy: Policy, replay: Replay, args: Args, device: torch.device) -> None:
         super().__init__()
-        self.args, self.replay, self.updates = args, replay, 0
-        self.policy, self.critics = Policy(args), Critics(args)
+        self.args = args
+        self.replay = replay
+        self.updates = 0
+        self.policy = policy
+        self.critics = Critics(policy.obs_size, args)
         self.targets = copy.deepcopy(self.critics).requires_grad_(False)
-        self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
+        self.log_alpha = nn.Parameter(torch.full((len(task_names(args)),), math.log(args.alpha)))  # one for each task
         self.to(device)
-        graphed = args.compile and device.type == "cuda"
-        self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, fused=True, capturable=graphed)
-        self.actor_weights = [*self.policy.actor.parameters()] + ([self.log_alpha] if args.autotune else [])
+
+        self.is_graphed = uses_cuda_graph(args, device)
+        self.graphs: dict[bool, CudaGraphed] = {}  # by whether the actor learns too
+        self.optimizer = torch.optim.Adam(self.parameters(), args.learning_rate, fused=True, capturable=self.is_graphed)
+        self.critic_weights: list[Tensor] = list(self.critics.parameters())
+        self.target_weights: list[Tensor] = list(self.targets.parameters())
+        self.actor_weights: list[Tensor] = list(policy.actor.parameters())
+        if args.autotune:
+            self.actor_weights.append(self.log_alpha)
+
+        # Without --compile and --amp, these are the plain functions.
         self.critic_losses = accelerated(self._critic_losses, args, device)
         self.actor_loss = accelerated(actor_loss, args, device)
-        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.update_critics, self.update_all = (CudaGraphed(step) if graphed else step for step in steps)
-        self.latest = torch.zeros(5, device=device)  # figures to log; read once a round, because reading waits for the GPU
+        # Losses to log stay on the device until the iteration ends, because reading them waits for the GPU.
+        self.latest = torch.zeros(len(LOGGED), device=device)
 
     def update(self) -> None:
-        if not self.updates:  # --init-from may have replaced the critics
-            self.targets.load_state_dict(self.critics.state_dict())
         self.updates += 1
-        update = self.update_critics if self.updates % self.args.policy_frequency else self.update_all
-        update()
+        trains_actor = self.updates % self.args.policy_frequency == 0
+        if not self.is_graphed:
+            self.gradient_step(trains_actor)
+            return
+        if trains_actor not in self.graphs:
+            self.graphs[trains_actor] = CudaGraphed(functools.partial(self.gradient_step, trains_actor))
+        self.graphs[trains_actor]()
 
-    def _critic_losses(self, context: Episodes, batch: Batch, alpha: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        """The mean critic loss, target and KL divergence, and the z that they used."""
-        belief = self.policy.infer(context)
-        z = belief.rsample()[:, None].expand(-1, batch.obs.shape[1], -1)  # one z serves all of a pair's transitions
-        target = td_targets(self.policy.actor, self.targets, z, alpha, batch)
-        return critic_loss(self.critics, z, batch, target).mean(), target.mean(), kl_loss(belief).mean(), z.detach()
-
-    def _update(self, train_actor: bool) -> None:
+    def gradient_step(self, trains_actor: bool) -> None:
         context, batch = self.replay.sample()
-        batch = batch._replace(obs=self.policy.whitening(batch.obs), next_obs=self.policy.whitening(batch.next_obs))
+        batch = batch._replace(obs=self.policy.normalise(batch.obs), next_obs=self.policy.normalise(batch.next_obs))
         log_alpha = self.log_alpha[batch.task, None]
         alpha = log_alpha.detach().exp()
         self.optimizer.zero_grad()
-        loss, target, kl, z = self.critic_losses(context, batch, alpha)
-        (loss + self.args.kl_weight * kl).backward()
-        self.latest[:3] = torch.stack([loss / self.args.num_critics, target, kl]).detach()
-        if train_actor:
-            loss, log_prob = self.actor_loss(self.policy.actor, self.critics, z, alpha, batch)
+
+        # The critics and the encoder
+        losses = self.critic_losses(context, batch, alpha)
+        (losses.error + self.args.kl_weight * losses.kl).backward()
+        self.note(qf_loss=losses.error / self.args.num_critics, qf_target=losses.target, kl=losses.kl)
+
+        # The actor, the temperatures and the target critics
+        if trains_actor:
+            policy_loss, log_prob = self.actor_loss(self.policy.actor, self.critics, losses.z, alpha, batch)
             alpha_loss = -log_alpha * (log_prob + self.args.target_entropy)
-            (loss + alpha_loss).mean().backward(inputs=self.actor_weights)  # gives the critics no gradient
-            self.latest[3:] = torch.stack([loss.mean(), -log_prob.mean()]).detach()
+            (policy_loss + alpha_loss).mean().backward(inputs=self.actor_weights)  # gives the critics no gradient
+            self.note(actor_loss=policy_loss.mean(), entropy=-log_prob.mean())
             with torch.no_grad():
-                torch._foreach_lerp_([*self.targets.parameters()], [*self.critics.parameters()], self.args.tau)
+                torch._foreach_lerp_(self.target_weights, self.critic_weights, self.args.tau)
         self.optimizer.step()
 
-    def metrics(self) -> Record:
-        tags = ("losses/qf_loss", "losses/qf_target", "losses/kl", "losses/actor_loss", "losses/entropy")
-        return dict(zip(tags, self.latest.tolist(), strict=True)) | {"losses/alpha": self.log_alpha.exp().mean().item()}
+    def _critic_losses(self, context: Episodes, batch: Batch, alpha: Tensor) -> CriticLosses:
+        belief = self.policy.infer(context)
+        z = belief.rsample()[:, None].expand(-1, batch.obs.shape[1], -1)  # one z serves all of a pair's transitions
+        target = td_targets(self.policy.actor, self.targets, z, alpha, batch)
+        error = critic_loss(self.critics, z, batch, target)
+        return CriticLosses(error=error.mean(), target=target.mean(), kl=kl_loss(belief).mean(), z=z.detach())
 
-    def get_extra_state(self) -> Record:  # makes state_dict() all that resuming needs
-        return {"updates": self.updates, "latest": self.latest, "moments": self.optimizer.state_dict()["state"]}
+    def remember(self, visits: Visits) -> None:
+        self.policy.track(visits)
+        capacity = self.replay.capacity
+        self.replay.store(visits)
+        if self.replay.capacity != capacity:
+            self.graphs.clear()  # they read the buffer's old tensors
 
-    def set_extra_state(self, state: Record) -> None:
-        self.updates, self.latest[:] = state["updates"], state["latest"]
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+    def note(self, **losses: Tensor) -> None:
+        for name, loss in losses.items():
+            self.latest[LOGGED.index(name)].copy_(loss.detach())
+
+    def metrics(self) -> dict[str, float]:
+        metrics = {f"losses/{name}": value for name, value in zip(LOGGED, self.latest.tolist(), strict=True)}
+        metrics["losses/alpha"] = self.log_alpha.exp().mean().item()
+        return metrics
+
+    def get_extra_state(self) -> StateDict:
+        """With this, `state_dict()` is all that resuming needs."""
+        return {
+            "updates": self.updates,
+            "latest": self.latest,
+            "moments": self.optimizer.state_dict()["state"],
+            "capacity": self.replay.capacity,
+        }
+
+    def set_extra_state(self, state: StateDict) -> None:
+        self.updates = state["updates"]
+        self.latest.copy_(state["latest"])
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["moments"]})
+        self.replay.grow_to(state.get("capacity", self.replay.capacity))  # the buffers of earlier releases never grew
+
+
+# ======== 7. The agent, and the training loop ========
 
 
 class Agent(RecordingAgent):
-    """Explores with a new z from its belief in each episode. It is scored on the mean z and the mean action."""
+    """Explores with a new z from its belief in each episode. It is scored on the mean z and the mean action.
 
-    def __init__(self, weights: Record, args: Args) -> None:
-        self.policy = Policy(args).double().requires_grad_(False)  # in float64, no action depends on the rest of its batch
-        self.policy.load_state_dict(weights["policy"])
-        self.latent_noise = torch.from_numpy(np.random.RandomState(1).normal(size=(101, args.latent_size)))
+    `belief` is each row's Gaussian over z, (rows, latent): the prior after `init()`, and the posterior after `adapt()`.
+    """
+
+    def __init__(self, policy: Policy, args: Args) -> None:
+        self.policy = policy
+        self.latent_noise = FixedNoise(args.latent_size, seed=1)
         super().__init__(args)
 
     def init(self, rows: int = 0) -> None:
         super().init(rows)
-        self.belief = self.policy.infer(self.seen)  # the prior
+        self.belief = self.policy.infer(self.seen)  # with no episodes, the prior
 
     def choose(self, features: Tensor, exploring: bool) -> Tensor:
         if not exploring:
-            return self.policy(features, self.belief.mean, features.new_zeros(ACTION_DIM))
-        z = self.belief.mean + self.belief.stddev * self.latent_noise[self.begun % len(self.latent_noise)]
-        return self.policy(features, z, self.noise[self.explored % len(self.noise)])
+            return self.policy(features, self.belief.mean, noise=features.new_zeros(ACTION_DIM))
+        z = self.belief.mean + self.belief.stddev * self.latent_noise.at(self.begun)
+        return self.policy(features, z, self.noise.at(self.explored))
 
     def adapt(self) -> None:
         self.steps[:] = 0  # an episode that is under way ends here
         self.belief = self.policy.infer(self.seen)
 
 
-def make_agent(weights: Record, args: Args) -> Agent:
-    return Agent(weights, args)
+def make_agent(weights: StateDict, args: Args) -> Agent:
+    """The agent that is evaluated, from the content of policy.pt."""
+    policy = AidedPolicy(args).double().requires_grad_(False)
+    policy.load_state_dict(weights["policy"])
+    return Agent(policy, args)
 
 
-def visit_pairs(run: "Run", learner: Learner, learning: bool) -> Tensors:
-    """Plays a new pair in every environment, and learns while the workers simulate. Returns those visits."""
+def pair_id(task_id: int, goal: ndarray) -> int:
+    return hash((task_id, *goal)) % 2**24  # float32 holds such a number exactly
+
+
+def visit_pairs(run: "Run", learner: Learner) -> Visits:
+    """Visits a new pair in every environment, and learns while the workers simulate."""
+    args = run.args
+    visits_before = learner.replay.count
 
     def learn() -> None:
-        if learning:
+        if visits_before > 0:
             for _ in updates_due(run, args.steps_per_update):
                 learner.update()
 
-    args, episodes = run.args, []
     task_ids = np.arange(run.num_envs) // args.envs_per_task
-    belief = Normal(torch.zeros(run.num_envs, args.latent_size, device=run.device), 1)  # the prior
+    zeros = torch.zeros(run.num_envs, args.latent_size, device=run.device)
+    belief = Normal(zeros, torch.ones_like(zeros))  # the prior
+    episodes: list[Episodes] = []
+    steps_cut = np.zeros(run.num_envs)
     for index in range(args.prior_episodes + args.posterior_episodes):
-        first_obs = run.start_episodes(task_ids, same_goals=index > 0)
-        act = functools.partial(learner.policy, z=belief.sample())
-        episodes.append(play_episode(run, first_obs, act, learn))
-        if index == args.prior_episodes - 1:
-            belief = learner.policy.infer(joined(episodes))
+        if index == args.prior_episodes:
             run.log({"charts/success_before_adapting": run.envs.solved.mean()})
-    visits = joined(episodes)._asdict()
-    visits |= {"length": visits["played"].sum(2), "task": torch.tensor(task_ids)}
-    pairs = [hash((task, *goal)) % 2**24 for task, goal in zip(task_ids, run.row_goals, strict=True)]  # exact in float32
-    return visits | {"pair": torch.tensor(pairs), "number": learner.replay.count + torch.arange(1, run.num_envs + 1)}
+            with torch.no_grad():
+                belief = learner.policy.infer(joined(episodes))
+        first_obs = run.start_episodes(task_ids, same_goals=index > 0)
+        act = functools.partial(learner.policy, z=belief.rsample())  # one z for the whole episode
+        episodes.append(play_episode(run, first_obs, act, learn))
+        steps_cut += args.episode_length - run.envs.steps
+
+    all_episodes = joined(episodes)
+    pair_ids = [pair_id(task_id, start.goal) for task_id, start in zip(task_ids, run.starts, strict=True)]
+    return Visits(
+        *all_episodes,
+        length=all_episodes.played.sum(dim=2),
+        steps_cut=torch.tensor(steps_cut),
+        task=torch.tensor(task_ids),
+        pair=torch.tensor(pair_ids),
+        number=visits_before + torch.arange(1, run.num_envs + 1),
+    )
 
 
-def train(args: Args) -> Record:
-    """Trains or resumes one run, and returns the content of its result.json."""
+def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> Json:
+    """Trains or resumes one run, and returns the content of its result.json. `on_evaluation` gets each evaluation."""
     args = settle(args)
-    with Run(args, episodes_per_round=args.prior_episodes + args.posterior_episodes) as run:
+    episodes_per_visit = args.prior_episodes + args.posterior_episodes
+    with Run(args, on_evaluation, episodes_per_round=episodes_per_visit, learns_while_playing=True) as run:
         if args.buffer_size < run.round_steps:
-            raise Refusal(f"--buffer-size must hold one round of episodes: raise it to {run.round_steps} or more")
+            raise Refusal(f"--buffer-size must hold one iteration's episodes: raise it to {run.round_steps} or more")
         replay = Replay(args, run.device)
-        learner = Learner(run.num_tasks, args, replay, run.device)
-        run.keep(learner=learner, replay=ReplayFiles(replay))  # for resuming
-        run.score = functools.partial(score_splits, run)  # type: ignore[method-assign]
+        # For the textbook algorithm, write Policy for AidedPolicy, here and in `make_agent`, and delete section 8.
+        # Then train with --no-whiten.
+        policy = AidedPolicy(args)
+        learner = Learner(policy, replay, args, run.device)
+        run.keep(learner=learner, replay=ReplayFiles(replay))  # saved, and restored on resuming
 
-        for _ in run.rounds(policy=learner.policy, critics=learner.critics, tasks={"log_alpha": learner.log_alpha}):
-            frozen = bool(args.init_from) and replay.count < args.frozen_rounds * run.num_envs
-            visits = visit_pairs(run, learner, learning=replay.count > 0 and not frozen)
-            replay.add(visits)
-            if args.whiten and not frozen:
-                learner.policy.whitening.track(visits["obs"][:, :, :-1][visits["played"] > 0])
-            run.log(learner.metrics() if learner.updates else {})
-    print_splits(run)
+        # `rounds` evaluates, logs and saves between iterations.
+        for _ in run.rounds(policy=policy, critics=learner.critics, tasks={"log_alpha": learner.log_alpha}):
+            visits = visit_pairs(run, learner)
+            if learner.updates > 0:
+                run.log(learner.metrics())
+            learner.remember(visits)  # last, because a signal until now saves the state from before this iteration
+    print_splits(run.result)
     return run.result
+
+
+# ======== 8. Aids. Whitening is no part of PEARL. The other aids are settings; docs/maml_pearl.md describes each. ========
+
+
+# --- shared: whitening ---
+class Whitening(nn.Module):
+    """ZCA whitening by running statistics. It brings out the small difference between an observation's two frames.
+
+    The output is twice as wide as the input: the whitened features z, and a close-up of them, tanh(3z).
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(size + 1, size, dtype=torch.float64))  # E[xxᵀ], then a last row of E[x]
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.matrix = nn.Buffer(torch.eye(size))
+
+    def track(self, features: Tensor) -> None:
+        """Adds (..., features) to the statistics, and recomputes the whitening matrix."""
+        rows = features.flatten(0, -2).to(self.moments)
+        rows_and_ones = F.pad(rows, (0, 1), value=1)
+        new_moments = rows_and_ones.T @ rows / len(rows)
+        self.count.add_(len(rows))
+        self.moments.lerp_(new_moments, len(rows) / self.count)
+
+        mean = self.moments[-1]
+        covariance = self.moments[:-1] - mean.outer(mean)
+        variances, axes = torch.linalg.eigh(covariance)
+        matrix = (axes * (variances + 1e-6).rsqrt()) @ axes.T  # some features never vary
+        self.mean.copy_(mean)
+        self.matrix.copy_(F.hardshrink(matrix, 1e-4))  # tiny entries would cause slow denormal numbers
+
+    def forward(self, features: Tensor) -> Tensor:
+        device_type = "cuda" if features.is_cuda else "cpu"
+        with torch.autocast(device_type, enabled=False):  # bfloat16 would lose the difference between the frames
+            white = ((features - self.mean) @ self.matrix).clamp(-5, 5)
+        return torch.cat([white, (3 * white).tanh()], dim=-1)
+
+
+# --- end ---
+
+
+class AidedPolicy(Policy):
+    """Under --whiten, it decorrelates the features, for the critics too."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(args)
+        self.whitening = Whitening(count_features(args)) if args.whiten else None
+
+    def count_inputs(self, args: Args) -> int:
+        return 2 * count_features(args) if args.whiten else count_features(args)
+
+    def normalise(self, features: Tensor) -> Tensor:
+        return features if self.whitening is None else self.whitening(features)
+
+    def track(self, visits: Visits) -> None:
+        if self.whitening is not None:
+            self.whitening.track(visits.obs[:, :, :-1][visits.played > 0])
 
 
 # ==================== Below this line is plumbing, the same in every script. `make sync` copies it. ====================
 
 # --- shared: settings ---
-ACTION_DIM = 4
-EVAL_ROWS, GOALS_FOR_RETURNS = 50, 5
-EnvBuilder = Callable[[str, Args], gymnasium.Env]
-# These may differ when a run resumes, because they do not change what it learns.
+# A resumed run may change the free settings, because they do not change what it learns. Only some change its result.
 RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
-FREE_SETTINGS = RESULT_SETTINGS | {"config", "run_dir", "exp_name", "checkpoint_seconds", "eval_every", "eval_goals"}
-FREE_SETTINGS |= {"device", "compile", "num_workers", "torch_threads", "track", "wandb_project_name", "wandb_entity"}
+LOGGING_SETTINGS = {"exp_name", "eval_every", "eval_goals", "save_every", "track", "wandb_project_name", "wandb_entity"}
+MACHINE_SETTINGS = {"config", "run_dir", "checkpoint_seconds", "device", "compile", "num_workers", "torch_threads"}
+FREE_SETTINGS = frozenset({*RESULT_SETTINGS, *LOGGING_SETTINGS, *MACHINE_SETTINGS})
+# These name a run. Any other setting that differs from its preset's is a departure.
+NAMING_SETTINGS = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
 
 
 class Refusal(Exception):
@@ -684,56 +1098,166 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(settings: Record, remedy: str = "see --help") -> Record:
-    """These settings alone, as the types that `Args` declares. A config.json's record of its run is left out."""
-    settings = {name: value for name, value in settings.items() if name != "run"}
-    return Args(remedy, **settings).model_dump(exclude_unset=True)  # type: ignore[misc]
+def explain_bad_setting(error: ValidationError) -> str:
+    first = error.errors()[0]
+    name = str(first["loc"][0])
+    if name in Args.model_fields:
+        return f"{flag(name)} {first['input']!r:.80}: {first['msg']}; see --help"
+    nearest = difflib.get_close_matches(name[:80], Args.model_fields, n=1)
+    remedy = f"did you mean {nearest[0]!r}?" if nearest else "see --help"
+    return f"there is no setting {name!r:.80}; {remedy}"
 
 
-def with_preset(settings: Record) -> Args:
+def checked(settings: Json, path: Path | None = None) -> Json:
+    """These settings alone, as the types that `Args` declares. `path` is the file that they came from, if any."""
+    try:
+        return Args(**settings).model_dump(exclude_unset=True)
+    except Refusal as refusal:
+        raise Refusal(f"in {path}, {refusal}" if path else refusal) from None
+
+
+def with_preset(settings: Json) -> Args:
+    """These settings, with the rest from the preset that they name."""
     args = Args(**settings)
-    return Args(**preset_settings(args, len(task_names(args))) | settings)
+    preset = preset_settings(args, len(task_names(args)))
+    return Args(**{**preset, **settings})
 
 
-def settle(args: Args, default_preset: bool = False) -> Args:
-    """Fills in what `args` was not given: from --config, else from the run in --run-dir, else from the preset."""
-    from_file = read_json(Path(args.config).expanduser()) if args.config else {}
-    given = choose_tasks(checked(from_file, "correct the file, or run benchmark/upgrade.py if it is an older run's"))
-    given |= choose_tasks(checked(args.model_dump(exclude_unset=True)))
-    folder = Path(given.get("run_dir") or "").expanduser()
-    if given.get("run_dir") and (folder / CONFIG).exists():
-        own = own_settings(folder)
-        if has_trained(folder) or all(given[name] == own[name] for name in given.keys() - FREE_SETTINGS):
-            return Args(**own | given)  # but a run that never reached a checkpoint gives way to another
-    given = choose_tasks({"benchmark": args.benchmark} | given)
-    if given.get("init_from"):
-        given = parent_settings(given) | given
-    return with_preset(given) if default_preset or "preset" in given else Args(**given)
+def choices_behind(settings: Json) -> Json:
+    """Of a run's settings, those that it chose: without the others, its preset gives the same run."""
+    whole = dict(with_preset(settings))
+    choices = settings
+    for name in settings:
+        fewer = {other: value for other, value in choices.items() if other != name}
+        if name not in NAMING_SETTINGS and dict(with_preset(fewer)) == whole:
+            choices = fewer
+    return choices
+
+
+def given_settings(args: Args) -> Json:
+    """What the user set: in the --config file, and over that in `args` itself."""
+    flags = choose_tasks(checked(args.model_dump(exclude_unset=True)))
+    if not args.config:
+        return flags
+    path = Path(args.config).expanduser()
+    content = read_json(path)
+    record = content.pop("run", None)
+    if not isinstance(record, dict) or "format" not in record:
+        return {**choose_tasks(checked(content, path)), **flags}
+    # A run's config.json holds its defaults too. They give way to those of another benchmark, preset or method.
+    choices = choices_behind(choose_tasks(recorded_settings(path)))
+    given = choose_tasks({**choices, **flags})
+    folder = existing_run(given)
+    if folder is not None:  # one that departs from those defaults is another run, and must not pass for this one
+        given.update(with_preset(given).model_dump(include=set(read_config(folder)["run"]["departures"])))
+    return given
+
+
+def existing_run(given: Json) -> Path | None:
+    """The folder of --run-dir, if it holds a run."""
+    if not given.get("run_dir"):
+        return None
+    folder = Path(given["run_dir"]).expanduser()
+    return folder if (folder / CONFIG).exists() else None
+
+
+def settings_to_resume(given: Json) -> Json | None:
+    """The settings of the run in --run-dir, or None if a new run is to start."""
+    folder = existing_run(given)
+    if folder is None:
+        return None
+    own = own_settings(folder)
+    is_same_run = all(given[name] == own[name] for name in given if name not in FREE_SETTINGS)
+    if is_same_run or has_trained(folder):
+        return own
+    return None  # a run that never reached a checkpoint gives way to another
+
+
+def settle(args: Args) -> Args:
+    """Fills in every setting. Each of these overrides the ones after it:
+
+    1. what was set in `args`, which for a command line is its flags;
+    2. the --config file;
+    3. the run in --run-dir, if it resumes. It has every setting, so the list ends here;
+    4. the parent of a warm start, for its preset and NETWORK_SETTINGS;
+    5. the preset;
+    6. the defaults in `Args`.
+    """
+    given = given_settings(args)
+    resumed = settings_to_resume(given)
+    if resumed is not None:
+        return Args(**{**resumed, **given})
+    given = choose_tasks({"benchmark": args.benchmark, **given})
+    return with_preset({**parent_settings(given), **given})
+
+
+def words_by_setting(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Each setting's flag and values. Of a repeated flag the last counts. Words before any flag come under ""."""
+    name = ""
+    words: dict[str, list[str]] = {name: []}
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            flag_and_value = word.split("=", 1)
+            name = flag_and_value[0].lstrip("-").replace("-", "_").removeprefix("no_")
+            words[name] = flag_and_value
+        else:
+            words[name].append(word)
+    return words
+
+
+def respelled(name: str, words: list[str]) -> list[str]:
+    """One setting's words as tyro wants them: `--tasks a,b` as `--tasks a b`, and `--amp=False` as `--no-amp`."""
+    default = dict(Args()).get(name)
+    if isinstance(default, tuple):
+        items = re.findall(r"[^\s,\[\]()'\"]+", " ".join(words[1:]))  # between commas, brackets and quotes
+        return [words[0], *items]
+    if isinstance(default, bool) and len(words) > 1:
+        is_true = checked({name: " ".join(words[1:])})[name]
+        is_negated = words[0].startswith(("--no-", "--no_"))
+        return [flag(name) if is_true != is_negated else flag(f"no_{name}")]
+    return words
+
+
+def describe_limits() -> str:
+    """For --help: the flags that take a number, grouped by its limits."""
+    flags_by_limits = defaultdict(list)
+    for name, schema in Args.model_json_schema()["properties"].items():
+        number = schema.get("items", schema.get("anyOf", [schema])[0])  # also within a list, or beside None
+        if "maximum" in number:
+            if "exclusiveMinimum" in number:
+                lowest = f"Above {number['exclusiveMinimum']}, up"
+            else:
+                lowest = f"From {number.get('minimum', -math.inf)}"
+            flags_by_limits[f"{lowest} to {number['maximum']:.10g}"].append(flag(name))
+    return "\n".join(f"{limits}: {', '.join(flags)}" for limits, flags in flags_by_limits.items())
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Reads flags with tyro, after respelling `--tasks a,b` as `--tasks a b`, and `--amp=False` as `--no-amp`."""
-    defaults, name = dict(Args()), ""
-    typed: dict[str, list[str]] = {name: []}  # each setting's words
-    for word in sys.argv[1:] if argv is None else argv:
-        values = [word]
-        if word.startswith("--") or word == "-h":
-            option, *values = word.split("=", 1)
-            name = option.lstrip("-").replace("-", "_").removeprefix("no_")
-            typed[name] = [option]
-        if isinstance(defaults.get(name), tuple):
-            values = re.findall(r"[^\s,\[\]()'\"]+", "".join(values))
-        typed[name] += values
-        if values and isinstance(defaults.get(name), bool):
-            typed[name] = [flag(name if checked({name: values[0]})[name] else f"no_{name}")]
-    parsed = tyro.cli(Args, args=[word for words in typed.values() for word in words])
-    return settle(Args(**parsed.model_dump(include=set(typed))), default_preset=True)
+    typed = words_by_setting(sys.argv[1:] if argv is None else argv)
+    command_line = []
+    for name, words in typed.items():
+        command_line += respelled(name, words)
+    try:
+        parsed = tyro.cli(Args, args=command_line)
+    finally:  # tyro exits once it has printed the help
+        if "help" in typed or "h" in typed:
+            print(describe_limits())
+    typed_only = Args(**parsed.model_dump(include=set(typed)))  # tyro sets every field, which would hide the preset
+    return settle(typed_only)
+
+
+# --- shared: devices ---
+def usable_cores() -> int:
+    """Slurm may grant a job fewer cores than it can see."""
+    visible = joblib.cpu_count()
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(visible, int(granted)) if granted.isdecimal() else visible
 
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name[5:] or 0)  # after "cuda:"
+    index = int(name.removeprefix("cuda:")) if ":" in name else 0
     if index >= torch.cuda.device_count():
         raise Refusal(f"--device {name} is missing; use --device cpu, or a CUDA build of PyTorch")
     torch.cuda.set_device(index)
@@ -741,608 +1265,1159 @@ def choose_device(name: str) -> torch.device:
 
 
 def accelerated(loss: Callable, args: Args, device: torch.device) -> Callable:
+    """`loss` under --amp and --compile."""
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
-    return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+    if args.compile:
+        loss = torch.compile(loss, fullgraph=True, dynamic=False)
+    return loss
 
 
-# --- shared: storage and updates on a device ---
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch on a CPU, MuJoCo and the system say so only in their messages."""
+    says_so = re.search("allocate memory|out of memory|bad_alloc|can't start new thread", str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or says_so is not None
+
+
+# --- shared: storage on a device ---
+WARM_UP_CALLS = 3  # before a CUDA graph is recorded; they compile, and allocate the optimisers' state
+
+
 def check_memory(nbytes: int, device: torch.device, remedy: str) -> None:
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else psutil.virtual_memory().total
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
     if nbytes > memory:
         raise Refusal(f"storage needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {remedy}")
+
+
+def uses_cuda_graph(args: Args, device: torch.device) -> bool:
+    return args.compile and device.type == "cuda"
 
 
 class CudaGraphed:
     """Runs `update` a few times, then records its kernels and replays them. Its inputs must change only in place."""
 
-    def __init__(self, update: Callable) -> None:
-        self.update, self.calls = update, 0
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    def __init__(self, update: Callable[[], None]) -> None:
+        self.update = update
+        self.calls = 0
+        self.graph = torch.cuda.CUDAGraph()
+        self.stream = torch.cuda.Stream()
 
     def __call__(self) -> None:
         self.calls += 1
-        if self.calls <= 3:  # compiles, and allocates the optimisers' state
+        if self.calls <= WARM_UP_CALLS:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
                 self.update()
-            return torch.cuda.current_stream().wait_stream(self.stream)
-        if self.calls == 4:
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return
+        if self.calls == WARM_UP_CALLS + 1:
             with torch.cuda.graph(self.graph, stream=self.stream):
                 self.update()
         self.graph.replay()
 
 
 # --- shared: lean environment ---
-PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
-PARAMETERS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
-physical_parameters = attrgetter(*PARAMETERS, *(f"opt.{name}" for name in dir(mujoco.MjOption) if name[0] != "_"))
-SETTLED_PHYSICS: dict[int, ndarray] = {}  # a memo for `_reset_hand`
+# A faster Meta-World. Tests hold it within 1e-9 of the stock one; see docs/simulator.md.
+PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION  # all the state that the next step depends on
+MODEL_FIELDS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
+OPTION_FIELDS = [f"opt.{name}" for name in dir(mujoco.MjOption) if not name.startswith("_")]
+physical_parameters = attrgetter(*MODEL_FIELDS, *OPTION_FIELDS)  # of an MjModel, as a tuple
+MOST_SETTLED_STATES = 5_000
+GOAL_BOUND = 2  # metres; every goal is well within it
 
 
 def scalar_tolerance(x: float, bounds: Sequence[float] = (0, 0), margin: float = 0, sigmoid: str = "gaussian") -> float:
-    """Meta-World's `tolerance`, for the two sigmoids that its tasks use."""
+    """Meta-World's `tolerance`, for the two sigmoids that its tasks use. Both are 0.1 at a distance of `margin`."""
     distance = max(bounds[0] - float(x), float(x) - bounds[1])
-    if distance <= 0 or margin == 0:
-        return float(distance <= 0)
+    if distance <= 0:
+        return 1.0
+    if margin == 0:
+        return 0.0
     squared = (distance / float(margin)) ** 2
-    return 1 / (9 * squared + 1) if sigmoid == "long_tail" else 0.1**squared
+    if sigmoid == "long_tail":
+        return 1 / (9 * squared + 1)
+    return 0.1**squared
 
 
-def rotation_from_matrix(matrix: ndarray) -> SimpleNamespace:
-    """Stands in for scipy's `Rotation.from_matrix`, with its choice of sign and its x, y, z, w order."""
-    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = matrix.tolist()
-    trace = xx + yy + zz
-    quat = (
-        (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz),
-        (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx),
-        (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy),
-        (zy - yz, xz - zx, yx - xy, 1 + trace),
-    )[[xx, yy, zz, trace].index(max(xx, yy, zz, trace))]
-    return SimpleNamespace(as_quat=lambda: np.array(quat) / math.hypot(*quat))
+def vector_norm(x: ndarray, ord: int = 2) -> np.float64:
+    """np.linalg.norm, for the short vectors and the one order that Meta-World gives it."""
+    return np.float64(math.sqrt(np.asarray(x).dot(x)))
+
+
+class FastRotation:
+    """Stands in for scipy's `Rotation.from_matrix(m).as_quat()`, with its choice of sign and its x, y, z, w order."""
+
+    def __init__(self, matrix: ndarray) -> None:
+        self.matrix = matrix
+
+    @classmethod
+    def from_matrix(cls, matrix: ndarray) -> "FastRotation":
+        return cls(matrix)
+
+    def as_quat(self) -> ndarray:
+        (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = self.matrix.tolist()
+        trace = xx + yy + zz
+        largest = max(xx, yy, zz, trace)  # its formula loses the least to rounding
+        if largest == xx:
+            quat = (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz)
+        elif largest == yy:
+            quat = (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx)
+        elif largest == zz:
+            quat = (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy)
+        else:
+            quat = (zy - yz, xz - zx, yx - xy, 1 + trace)
+        return np.array(quat) / math.hypot(*quat)
+
+
+def stand_in(original: object, **replacements: object) -> SimpleNamespace:
+    """An object with the attributes of `original`, some of them replaced."""
+    return SimpleNamespace(**{**vars(original), **replacements})
 
 
 @functools.cache
-def with_fast_helpers(method: Any) -> Any:
-    """A copy of a method of Meta-World's that calls quicker helpers. The metaworld package stays as it is."""
-    linalg = SimpleNamespace(norm=lambda x, ord=2: np.float64(math.sqrt(np.asarray(x).dot(x))))
-    numpy = SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)})
-    rewards = SimpleNamespace(**vars(metaworld.utils.reward_utils) | {"tolerance": scalar_tolerance})
-    rotation = SimpleNamespace(from_matrix=rotation_from_matrix)
-    helpers = {"np": numpy, "reward_utils": rewards, "Rotation": rotation, "tolerance": scalar_tolerance}
-    owner = method.__globals__[method.__qualname__.split(".")[0]]
+def with_fast_helpers(method: FunctionType) -> FunctionType:
+    """A copy of a method of Meta-World's, in which some global names mean quicker helpers. metaworld stays as it is."""
+    flat_concatenate = functools.partial(np.concatenate, axis=None)
+    names = dict(method.__globals__)
+    names["np"] = stand_in(np, linalg=SimpleNamespace(norm=vector_norm), hstack=flat_concatenate)
+    names["reward_utils"] = stand_in(metaworld.utils.reward_utils, tolerance=scalar_tolerance)
+    names["tolerance"] = scalar_tolerance
+    names["Rotation"] = FastRotation
+    class_name = method.__qualname__.split(".")[0]
+    owner = names[class_name]
     if method.__name__ == "compute_reward" and hasattr(owner, "_reward_pos"):  # which it calls by the name of its class
-        helpers[owner.__name__] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
-    return FunctionType(method.__code__, method.__globals__ | helpers, None, method.__defaults__, method.__closure__)
+        names[class_name] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
+    return FunctionType(method.__code__, names, argdefs=method.__defaults__, closure=method.__closure__)
 
 
-@functools.cache
-def load_model(path: str) -> mujoco.MjModel:
-    """Leaves out what only a camera sees, and the faces of the wrist's meshes. Collisions use only their convex hulls."""
-    spec = mujoco.MjSpec.from_file(path)
+def remove_visuals(spec: mujoco.MjSpec) -> None:
+    """Deletes what only a camera sees: materials, textures, and geoms that have no name, contacts or mass."""
     delete = getattr(spec, "delete", lambda item: item.delete())  # the second is MuJoCo 3.3.0's
     first_massive, last_massive = spec.compiler.inertiagrouprange
     for geom in spec.geoms:
         geom.material = ""
-        if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
+        collides = geom.contype or geom.conaffinity
+        has_mass = first_massive <= geom.group <= last_massive
+        if not (geom.name or collides or has_mass):
             delete(geom)
     used_meshes = {geom.meshname for geom in spec.geoms}
-    for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
+    unused_meshes = [mesh for mesh in spec.meshes if mesh.name not in used_meshes]
+    for asset in [*spec.materials, *spec.textures, *unused_meshes]:
         delete(asset)
+
+
+@functools.cache
+def load_model(path: str) -> mujoco.MjModel:
+    spec = mujoco.MjSpec.from_file(path)
+    remove_visuals(spec)
     spec.memory = 2**25  # a scratch area this large is mapped apart from the heap, so only the used part takes memory
-    full = spec.copy().compile()
-    for mesh in [mesh for mesh in spec.meshes if mesh.file.endswith(("/eGripperBase.stl", "/l6.stl"))]:
-        triangles = np.fromfile(Path(spec.modelfiledir, spec.meshdir, mesh.file), "3f4, (3, 3)f4, u2", offset=84)["f1"]
-        faces = full.mesh_face[full.mesh(mesh.name).faceadr[0] :][: len(triangles)]
-        _, distinct = np.unique(faces, return_index=True)  # the vertices in MuJoCo's order, so that the hull is the same
-        mesh.file, mesh.uservert = "", triangles.reshape(-1, 3)[distinct].ravel()
-    model = spec.compile()
-    for name in filter(re.compile("(body|geom|dof|mesh)_(?!face|bvh|path)").match, dir(model)):
-        getattr(model, name)[:] = getattr(full, name)  # MuJoCo has centred each hull anew, which would change the rounding
-    model.bvh_aabb[:] = full.bvh_aabb[: model.nbvh]  # the bodies' bounding boxes, and then the meshes'
-    model.bvh_aabb[model.body_bvhnum.sum() :, 3:] = 9  # only rays use the latter, and any large box will do
-    return model
+    return spec.compile()
 
 
 class LeanEnv(SawyerXYZEnv):
     """Meta-World's physics, resets and rewards, without the overhead around them. `lean_env` mixes it into a task's class."""
 
-    def _initialize_simulation(self) -> tuple:
+    rewards: str  # v2, v1 or sparse; set by `lean_env`
+    is_first_pass = False
+    settled_physics: ClassVar[dict[int, ndarray]] = {}  # a memo for `_reset_hand`
+
+    def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         model = copy.copy(load_model(self.fullpath))  # its own, which a user may change freely
         data = mujoco.MjData(model)
-        self.get_body_com = functools.cache(lambda name: data.body(name).xpos)  # live views, looked up once
-        self.fingertips = data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos
+        self.body_positions: dict[str, ndarray] = {}  # these three hold live views, which are looked up once
+        self.fingertips = (data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos)
         self.mocap = data.mocap_pos[0]
         return model, data
 
-    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
-        self.first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
+    def get_body_com(self, body_name: str) -> ndarray:
+        if body_name not in self.body_positions:
+            self.body_positions[body_name] = self.data.body(body_name).xpos
+        return self.body_positions[body_name]
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[ndarray, dict]:
+        self.is_first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
         return super().reset(seed, options)
 
     def _reset_hand(self, steps: int = 50) -> None:
         """Settling the hand takes as long as 40 steps, so its result is kept under a hash of what it depends on."""
-        if self.__dict__.pop("first_pass", False):
-            return super()._reset_hand(0)
-        state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
-        mujoco.mj_getState(self.model, self.data, state, PHYSICS)
-        inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
+        if self.is_first_pass:
+            self.is_first_pass = False
+            super()._reset_hand(0)
+            return
+        inputs = [str(self), steps, self.frame_skip, self.hand_init_pos, self._physics(), *physical_parameters(self.model)]
         key = hash(tuple(np.asarray(value).tobytes() for value in inputs))
-        if key not in SETTLED_PHYSICS:
-            if len(SETTLED_PHYSICS) > 5_000:
-                SETTLED_PHYSICS.clear()
+        if key not in self.settled_physics:
+            if len(self.settled_physics) > MOST_SETTLED_STATES:
+                self.settled_physics.clear()
             super()._reset_hand(steps - 1)
-            mujoco.mj_getState(self.model, self.data, SETTLED_PHYSICS.setdefault(key, state), PHYSICS)
-        mujoco.mj_setState(self.model, self.data, SETTLED_PHYSICS[key], PHYSICS)
+            self.settled_physics[key] = self._physics()
+        mujoco.mj_setState(self.model, self.data, self.settled_physics[key], PHYSICS)
         super()._reset_hand(1)  # a real last step fills in positions and contacts
 
-    tcp_center = property(lambda self: (self.fingertips[0] + self.fingertips[1]) / 2.0)
+    def _physics(self) -> ndarray:
+        state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
+        mujoco.mj_getState(self.model, self.data, state, PHYSICS)
+        return state
+
+    @property
+    def tcp_center(self) -> ndarray:
+        right, left = self.fingertips
+        return (right + left) / 2.0
 
     def touching_object(self, object_geom_id: int) -> bool:
-        force = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
-        for pair, address in zip(self.data.contact.geom.tolist(), self.data.contact.efc_address.tolist(), strict=True):
-            if object_geom_id in pair and (other := sum(pair) - object_geom_id) in force:
-                force[other] += self.data.efc_force[address]
-        return min(force.values()) > 0
+        """Whether both pads of the gripper press on the object."""
+        force_by_pad = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
+        contacts = self.data.contact
+        for (first, second), address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
+            if object_geom_id in (first, second):
+                other = second if first == object_geom_id else first
+                if other in force_by_pad:
+                    force_by_pad[other] += self.data.efc_force[address]
+        return min(force_by_pad.values()) > 0
 
     def _get_curr_obs_combined_no_goal(self) -> ndarray:
-        positions, quats = self._get_pos_objects(), self._get_quat_objects()
+        """One frame: the hand, the gripper's opening, and a position and a quaternion for each of two objects."""
+        positions = self._get_pos_objects()
+        quats = self._get_quat_objects()
         gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
-        second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
-        return np.concatenate((self.get_body_com("hand"), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
+        opening = min(gap / 0.1, 1.0)
+        second_object = [positions[3:], quats[4:]] if len(positions) > 3 else [np.zeros(7)]
+        return np.concatenate([self.get_body_com("hand"), [opening], positions[:3], quats[:4], *second_object])
 
     def set_xyz_action(self, action: ndarray) -> None:
-        movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
-        np.minimum(np.maximum(self.mocap + movement * self.action_scale, self.mocap_low), self.mocap_high, out=self.mocap)
+        if max(map(abs, action.tolist())) > 1:  # quicker to test than to do
+            action = action.clip(-1, 1)
+        self.mocap[:] = fast_clip(self.mocap + action * self.action_scale, self.mocap_low, self.mocap_high)
 
-    def step(self, action: ndarray) -> tuple:
+    def step(self, action: ndarray) -> tuple[ndarray, float, bool, bool, dict]:
         self.set_xyz_action(np.asarray(action[:3]))
         self._step_mujoco_simulation([action[3], -action[3]], self.frame_skip)
         mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
-        obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
+        space = self.sawyer_observation_space
+        obs = fast_clip(self._get_obs(), space.low, space.high)
         reward, info = self.evaluate_state(obs, action)
         if self.rewards == "sparse":
             reward = 10.0 if info["success"] else 0.0
-        return obs, reward, False, self.curr_path_length >= self.max_path_length, info
+        truncated = self.curr_path_length >= self.max_path_length
+        return obs, reward, False, truncated, info
+
+
+def fast_clip(values: ndarray, low: ndarray, high: ndarray) -> ndarray:
+    return np.minimum(np.maximum(values, low), high)
+
+
+def make_room_for_goal(env: gymnasium.Env) -> None:
+    """Meta-World bounds an observation's goal by 0 and 0, which would not hold it. Wrappers copy those bounds."""
+    space = env.observation_space
+    if isinstance(space, Box) and np.issubdtype(space.low.dtype, np.floating):
+        has_no_room = (space.low == 0) & (space.high == 0)
+        space.low[has_no_room] = -GOAL_BOUND
+        space.high[has_no_room] = GOAL_BOUND
+    if isinstance(env, gymnasium.Wrapper):
+        make_room_for_goal(env.env)
 
 
 def lean_env(task: str | type[SawyerXYZEnv], reward_function_version: str = "v2") -> gymnasium.Env:
     """The environment of a Meta-World task, given by its name, or as a subclass of its class."""
     task_class = metaworld.ALL_V3_ENVIRONMENTS[task] if isinstance(task, str) else task
-    slow = [task_class.compute_reward, task_class._gripper_caging_reward, task_class._get_quat_objects, task_class._get_obs]
-    fast = {method.__name__: with_fast_helpers(method) for method in slow if method.__module__.startswith("metaworld.")}
-    env = type(task_class.__name__, (task_class, LeanEnv), fast)()
-    env.rewards, env.reward_function_version = reward_function_version, "v1" if reward_function_version == "v1" else "v2"
-    env.observation_space.low[36:39], env.observation_space.high[36:39] = -2, 2  # Meta-World's 0 to 0 would not hold the goal
+    fast_methods = {}
+    for name in ("compute_reward", "_gripper_caging_reward", "_get_quat_objects", "_get_obs"):
+        method = getattr(task_class, name)
+        if method.__module__.startswith("metaworld."):  # a user's own method is left alone
+            fast_methods[name] = with_fast_helpers(method)
+    lean_class = type(task_class.__name__, (task_class, LeanEnv), fast_methods)
+    env = lean_class()
+    env.rewards = reward_function_version
+    env.reward_function_version = "v1" if reward_function_version == "v1" else "v2"  # sparse uses v2's success flag
+    make_room_for_goal(env)
     return env
+
+
+# --- shared: meta-RL benchmarks ---
+META_SUITES = {"ml10": metaworld.env_dict.ML10_V3, "ml25": metaworld.env_dict.ML25_V3, "ml45": metaworld.env_dict.ML45_V3}
+SUITES = {name: list(splits["train"]) for name, splits in META_SUITES.items()}
+TEST_SUITES = {name: list(splits["test"]) for name, splits in META_SUITES.items()}
+BENCHMARKS = [*SUITES, "ml1", "ml-custom"]
+
+
+def task_names(args: Args) -> list[str]:
+    """The training tasks."""
+    return list(args.tasks or SUITES[args.benchmark])
+
+
+def lower_if_known(name: str) -> str:
+    """Meta-World's names may be typed in any case. A user's own are left as they are."""
+    is_known = name.lower() in BENCHMARKS or name.lower() in metaworld.ALL_V3_ENVIRONMENTS
+    return name.lower() if is_known else name
+
+
+def choose_tasks(settings: Json) -> Json:
+    """Gives a choice of --benchmark, --tasks and --test-tasks its single spelling. `make_env` decides which names exist."""
+    benchmark = lower_if_known(settings.get("benchmark", "ml10"))
+    tasks = [lower_if_known(name) for name in settings.get("tasks", ())]
+    test_tasks = [lower_if_known(name) for name in settings.get("test_tasks", ())]
+    if "benchmark" in settings or "test_tasks" in settings:  # another benchmark drops the test tasks of a file or a run
+        settings = {**settings, "test_tasks": tuple(test_tasks)}
+    if "benchmark" not in settings and "tasks" not in settings:
+        return settings
+
+    names_one_task = benchmark not in BENCHMARKS
+    if not tasks:
+        tasks = [benchmark] if names_one_task else SUITES.get(benchmark, [])
+    if tasks == SUITES.get(benchmark) and test_tasks in ([], TEST_SUITES[benchmark]):
+        return {**settings, "benchmark": benchmark, "tasks": (), "test_tasks": ()}
+    if not tasks or (names_one_task and tasks != [benchmark]):
+        raise Refusal("name a benchmark or one task in --benchmark, or list all the tasks in --tasks")
+    most_listed, times = Counter([*tasks, *test_tasks]).most_common(1)[0]
+    if times > 1:
+        raise Refusal(f"{most_listed} is listed twice among the training and test tasks; keep it in one place")
+    return {**settings, "benchmark": "ml1" if len(tasks) == 1 else "ml-custom", "tasks": tuple(tasks)}
+
+
+def draw_split(tasks: Sequence[str], seed: int, args: Args) -> "Goals":
+    """Each task's 50 goals. A suite draws them all from one random stream; ML1 restarts it for each task."""
+    stream = np.random.RandomState(seed)
+    goals = {}
+    for task in tasks:
+        if args.tasks:
+            stream = np.random.RandomState(seed)
+        goals[task] = draw_goals(make_env, task, args, stream)
+    return goals
+
+
+def goals_by_split(args: Args) -> "Splits":
+    """Without test tasks, a run is tested on other goals of its own tasks, which ML1 draws with the next seed."""
+    test_tasks = args.test_tasks or args.tasks or TEST_SUITES[args.benchmark]
+    test_seed = args.goal_seed + 1 if args.tasks else args.goal_seed
+    return Splits(train=draw_split(task_names(args), args.goal_seed, args), test=draw_split(test_tasks, test_seed, args))
 
 
 # --- shared: goals and checks ---
-def build_env(builder: EnvBuilder, task: str, args: Args) -> Any:
-    """Calls `make_env` or `training_env`. A name that it does not know gets a hint, if just one task is near."""
+GOALS_PER_TASK = 50
+STOCK_OBSERVATION_SIZE = 39
+BENCHMARK_KINDS = {"mt": "multi-task RL", "ml": "meta-RL", "cw": "continual RL"}
+WATCHED_STEPS = 30  # for which the check compares observations with the scene
+LAYOUT_TOLERANCE = 0.1  # how far a number may be from the scene's, beyond its noise
+EnvBuilder = Callable[[str, Args], gymnasium.Env]  # `make_env` or `training_env`
+Goals = dict[str, ndarray]  # each task's, as (goals, 3 or 6)
+
+
+class Splits(NamedTuple):
+    """The goals of the training tasks and, in meta-RL, of the test tasks."""
+
+    train: Goals
+    test: Goals
+
+
+def hint_for(task: str) -> str:
+    """For a name that is not known: the one that was meant, if just one is near, or else the choices."""
+    stem = re.sub(r"[\W_]+", "-", task.lower())
+    stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden))+$", "", stem)  # other libraries' affixes
+    known = {name.removesuffix("-v3"): name for name in [*SUITES, *metaworld.ALL_V3_ENVIRONMENTS]}
+    close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
+    if len(close) == 1:
+        return f"did you mean {known[close[0]]!r}?"
+    benchmark = re.fullmatch(r"(mt|ml|cw)-?\d+", stem)
+    if benchmark:
+        return f"such a name is a {BENCHMARK_KINDS[benchmark[1]]} benchmark's, and this script has {', '.join(SUITES)}"
+    return f"this script has {', '.join(known.values())}"
+
+
+def sawyer(env: gymnasium.Env) -> SawyerXYZEnv:
+    """The Meta-World task inside any wrappers."""
+    return env.unwrapped
+
+
+def build_env(builder: EnvBuilder, task: str, args: Args) -> gymnasium.Env:
+    """Calls `make_env` or `training_env`, and refuses an unknown task, or an environment of another kind."""
     try:
-        env: Any = builder(task, args)
+        env = builder(task, args)
     except KeyError as error:
         if error.args != (task,):
             raise
-        stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden))+$", "", re.sub(r"[\W_]+", "-", task.lower()))
-        known = {name.removesuffix("-v3"): name for name in [*SUITES, *metaworld.ALL_V3_ENVIRONMENTS]}
-        close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
-        remedy = f"did you mean {known[close[0]]!r}?" if len(close) == 1 else f"this script has {', '.join(known.values())}"
-        raise Refusal(f"unknown task or benchmark {task!r:.80}; {remedy}") from None
+        raise Refusal(f"unknown task or benchmark {task!r:.80}; {hint_for(task)}") from None
+    except AssertionError as error:
+        if traceback.extract_tb(error.__traceback__)[-1].name != "_get_state_rand_vec":
+            raise
+        remedy = "first call env.set_task(metaworld.MT1(task).train_tasks[0])"
+        raise Refusal(f"{builder.__name__} or one of its wrappers resets a task that has no goal yet; {remedy}") from None
     is_metaworld = isinstance(getattr(env, "unwrapped", None), SawyerXYZEnv)
     if not is_metaworld or not isinstance(env.observation_space, Box) or env.action_space.shape != (ACTION_DIM,):
         raise Refusal(f"{builder.__name__} must give a Meta-World task with observations in a Box and 4 actions, not {env}")
-    env.unwrapped.observation_space.low[36:39], env.unwrapped.observation_space.high[36:39] = -2, 2  # as in `lean_env`
+    if not takes_unit_actions(env.action_space):
+        remedy = "give it a Box of floats, and wrap it last in gymnasium.wrappers.RescaleAction(env, -1, 1)"
+        raise Refusal(f"policies act from -1 to 1, but the actions of {env} are {env.action_space}; {remedy}")
+    make_room_for_goal(env)
     return env
+
+
+def takes_unit_actions(space: gymnasium.Space) -> bool:
+    """Whether actions run from -1 to 1, or have no bounds because a wrapper clips them."""
+    if not isinstance(space, Box) or not np.issubdtype(space.low.dtype, np.floating):
+        return False
+    return any((space.low == -bound).all() and (space.high == bound).all() for bound in (1, np.inf))
 
 
 def observation_size(args: Args) -> int:
     with build_env(make_env, task_names(args)[0], args) as env:
-        size = math.prod(env.observation_space.shape)
-    if size < 39 and args.features != "raw":
+        size = gymnasium.spaces.flatdim(env.observation_space)
+    if size < STOCK_OBSERVATION_SIZE and args.features != "raw":
         raise Refusal(f"--features {args.features} needs Meta-World's 39 numbers, and {env} gives {size}; use --features raw")
     return size
 
 
-def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = 50) -> ndarray:
-    """The goals that Meta-World would draw next from `rng`, (count, 3 or 6)."""
-    with build_env(builder, task, args) as wrapped:
-        env, goals = wrapped.unwrapped, []
-        drawer = SimpleNamespace(**vars(env) | {"np_random": rng, "seeded_rand_vec": True, "_freeze_rand_vec": False})
-        env._get_state_rand_vec = lambda: SawyerXYZEnv._get_state_rand_vec(drawer).copy()  # nothing else draws from `rng`
-        env._reset_hand, env.init_tcp = lambda *_: None, env.tcp_center  # settling the hand changes no draw
+class GoalDrawer(SawyerXYZEnv):
+    """Mixed into a task's class, it makes each reset draw a goal from `goal_stream`, which nothing else draws from."""
+
+    goal_stream: np.random.RandomState
+
+    def _get_state_rand_vec(self) -> ndarray:
+        space = self._random_reset_space
+        self._last_rand_vec = self.goal_stream.uniform(space.low, space.high, size=space.low.size)
+        self.drawn_goal = self._last_rand_vec.copy()  # some tasks change theirs in place
+        return self._last_rand_vec
+
+    def _reset_hand(self, steps: int = 50) -> None:
+        self.init_tcp = self.tcp_center  # settling the hand is slow, and changes no draw
+
+
+def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = GOALS_PER_TASK) -> ndarray:
+    """The goals that Meta-World would draw next from `rng`, (count, 3 or 6). Each task draws them inside its own reset."""
+    goals = []
+    with build_env(builder, task, args) as throwaway:
+        env = sawyer(throwaway)
+        env.__class__ = type(type(env).__name__, (GoalDrawer, type(env)), {"goal_stream": rng, "drawn_goal": None})
         for _ in range(count):
             env.reset()
-            goals.append(drawer._last_rand_vec)
+            goals.append(env.drawn_goal)
     return np.array(goals, float)
 
 
-def fingerprint(env: Any) -> bytes:
+def fingerprint(env: gymnasium.Env) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
-    plain = [x for key, x in vars(env).items() if isinstance(x, int | float | str | ndarray | Box) and key != "fullpath"]
-    inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), plain, inner])
+    plain_values = []
+    for name, value in vars(env).items():
+        if isinstance(value, int | float | str | ndarray | Box) and name != "fullpath":
+            plain_values.append(value)
+    inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(sawyer(env).model)
+    return pickle.dumps([str(env), *vars(env), plain_values, inner])
 
 
-def check_env(env: Any, task: str, goal: ndarray, args: Args, size: int) -> tuple:
-    """Plays a few steps, and refuses what cannot give a true score. Returns the play, and whether its rewards repeat."""
-    if args.reward_function_version not in ("v2", getattr(env.unwrapped, "rewards", env.unwrapped.reward_function_version)):
+class BriefPlay(NamedTuple):
+    """The opening of an episode under a fixed action."""
+
+    target: ndarray  # where the environment put its goal
+    observations: list[float]  # the first, followed by the last
+    reward: float
+
+
+def play_briefly(env: gymnasium.Env, args: Args, start: "Start") -> BriefPlay:
+    first_obs = start_episode(env, args, start)
+    target = np.array(sawyer(env)._target_pos)
+    outcome = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
+    return BriefPlay(target, [*first_obs, *outcome.obs], outcome.reward)
+
+
+def true_observation(env: SawyerXYZEnv) -> ndarray:
+    """Meta-World's 39 numbers for the scene as it is, with the goal shown, and as if nothing had moved."""
+    frame = SawyerXYZEnv._get_curr_obs_combined_no_goal(env)
+    return np.concatenate([frame, frame, env._get_pos_goal()])
+
+
+def agrees(seen: ndarray, expected: ndarray) -> bool:
+    """Whether two series (steps, numbers) are the same, apart from noise."""
+    if seen.shape != expected.shape:
+        return False
+    errors = seen - expected
+    standard_error = errors.std(axis=0) / math.sqrt(len(errors))
+    return bool(np.all(np.abs(errors.mean(axis=0)) <= LAYOUT_TOLERANCE + 5 * standard_error))
+
+
+def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
+    """Holds the hand still, and refuses observations that lose the goal, leak it, or lack the features' layout."""
+    start_episode(env, args, start)
+    seen_by_step = []
+    truth_by_step = []
+    for _ in range(WATCHED_STEPS):
+        outcome = hold_action(env, np.zeros(ACTION_DIM, np.float32), repeat=1)
+        seen_by_step.append(outcome.obs)
+        truth_by_step.append(true_observation(sawyer(env)))
+        if outcome.terminated or outcome.truncated:
+            break
+    seen = np.array(seen_by_step, float)  # (steps, numbers)
+    truth = np.array(truth_by_step)  # (steps, 39)
+    true_frames, true_goal = np.hsplit(truth, [GOAL.start])
+    without_goal = np.hstack([true_frames, np.zeros_like(true_goal)])
+    layout = seen[:, :STOCK_OBSERVATION_SIZE]
+
+    if shows_goal(args) and agrees(layout, without_goal) and not agrees(layout, truth):
+        cause = "perhaps by clipping to the bounds of a stock environment, which are 0 and 0"
+        remedy = "start from lean_env(task). To hide the goal on purpose, cut its numbers off and use --features raw"
+        raise Refusal(f"{env} blanks the goal, {cause}; {remedy}")
+    if not shows_goal(args):
+        for first in range(seen.shape[1] - 2):
+            if np.allclose(seen[:, first : first + 3], true_goal, atol=1e-4):
+                raise Refusal(f"{env} shows the goal, which meta-RL hides; leave it out, or say so with --show-goal")
+    if args.features != "raw" and not agrees(layout, truth if shows_goal(args) else without_goal):
+        remedy = "put any numbers of your own after them, or use --features raw"
+        raise Refusal(f"--features {args.features} reads Meta-World's 39 numbers, which {env} does not give first; {remedy}")
+
+
+class EnvCheck(NamedTuple):
+    """What the check of a changed environment found."""
+
+    play: bytes  # its first observations and rewards, which tell it from other environments
+    is_repeatable: bool  # whether its rewards repeat
+
+
+def check_env(env: gymnasium.Env, task: str, goal: ndarray, args: Args, size: int) -> EnvCheck:
+    """Plays a few steps, and refuses what cannot give a true score."""
+    rewards = getattr(sawyer(env), "rewards", sawyer(env).reward_function_version)
+    if args.reward_function_version not in ("v2", rewards):
         raise Refusal(f"{env} ignores --reward-function-version; pass it on to lean_env, or leave the flag out")
-    observations, rewards, targets = [], [], []
-    for seed in 0, 1, 0:
-        first_obs = start_episode(env, args, task, goal, seed)
-        targets.append(np.array(env.unwrapped._target_pos))
-        last_obs, reward, *_ = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
-        observations.append([*first_obs, *last_obs])
-        rewards.append(reward)
-    if not np.allclose(targets[0], targets[1], atol=1e-3):
+    first = play_briefly(env, args, Start(task, goal, seed=0))
+    other_seed = play_briefly(env, args, Start(task, goal, seed=1))
+    repeated = play_briefly(env, args, Start(task, goal, seed=0))
+    if not np.allclose(first.target, other_seed.target, atol=1e-3):
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
-    if len(first_obs) != size:
-        raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
-    if observations[0] != observations[2]:
-        raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
-    return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
+    given_size = len(repeated.observations) // 2
+    if given_size != size:
+        raise Refusal(f"{env} gives {given_size} numbers, but the observation_space of the first task has another size")
+    if not np.isfinite([*first.observations, first.reward]).all():
+        raise Refusal(f"{env} gives non-finite observations or rewards; remove the wrapper that does, or correct it")
+    if first.observations != repeated.observations:
+        normaliser = "--whiten" if hasattr(args, "whiten") else "constants and --features raw"
+        remedy = f"draw any noise from self.np_random, and normalise with {normaliser} in place of a wrapper's statistics"
+        raise Refusal(f"observations of {env} depend on earlier episodes; {remedy}")
+    check_observations(env, args, Start(task, goal, seed=0))
+    play = np.round([*first.observations, first.reward], 5).tobytes()
+    return EnvCheck(play, is_repeatable=first.reward == repeated.reward)
 
 
-def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
+def stock_fingerprint(task: str, args: Args) -> bytes:
+    """That of the benchmark's own environment; empty if the user has patched the task's class, or made the task up."""
+    task_class = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)
+    methods = [member for member in vars(task_class).values() if callable(member)]
+    if all(method.__module__.startswith("metaworld.") for method in methods):
+        return fingerprint(lean_env(task, args.reward_function_version))
+    return b""
+
+
+def check_problem(args: Args, goals: Goals) -> Json:
     """Checks each environment that differs from the benchmark's, and returns what config.json says about them."""
-    about: Record = {"environment": None, "training_environment": None, "repeatable": True}
+    about: Json = {"environment": None, "training_environment": None, "repeatable": True, "environment_sha256": None}
     digest = sha256()
     for task in goals:
-        members = vars(metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)).values()
-        is_stock = all(member.__module__.startswith("metaworld.") for member in members if callable(member))
-        marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
+        expected = stock_fingerprint(task, args)
         for key, builder in [("environment", make_env), ("training_environment", training_env)]:
             with build_env(builder, task, args) as env:
-                marks.append(fingerprint(env))
-                if marks[-1] != marks[-2]:
-                    play, is_repeatable = check_env(env, task, goals[task][0], args, observation_size(args))
-                    about |= {key: f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
-                    digest.update(marks[-1] + play if builder is make_env else b"")
-    return about | {"environment_sha256": about["environment"] and digest.hexdigest()}
+                found = fingerprint(env)
+                if found == expected:
+                    continue
+                check = check_env(env, task, goals[task][0], args, observation_size(args))
+            expected = found  # `training_env` is compared with `make_env`
+            about[key] = f"changed {env}"
+            about["repeatable"] = about["repeatable"] and check.is_repeatable
+            if builder is make_env:
+                digest.update(found + check.play)
+                about["environment_sha256"] = digest.hexdigest()
+    return about
 
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
-Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
+POOL_SIZE = 20  # a process keeps idle environments for later iterations, while it has no more than this in all
+POLL_SECONDS = 0.2  # between looks at the stop signal, while waiting for a worker
+CLOSING_SECONDS = 10  # that a worker gets to close its environments
 
 
-def start_episode(env: Any, args: Args, task: str, goal: ndarray, seed: int) -> ndarray:
-    _ = env.unwrapped.sawyer_observation_space  # `set_task` deletes this cached property, and fails if it is not cached
-    data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not getattr(args, "show_goal", True)}
-    env.get_wrapper_attr("set_task")(metaworld.Task(task, pickle.dumps(data)))
-    env.unwrapped.np_random = np.random.default_rng(seed)  # Meta-World ignores reset's seed
-    obs, _ = env.reset(seed=seed)
-    if not np.array_equal(env.unwrapped._last_rand_vec, goal):
+class Start(NamedTuple):
+    """All that decides how an episode begins."""
+
+    task: str
+    goal: ndarray
+    seed: int
+
+
+class Outcome(NamedTuple):
+    """What came of holding one action for some steps."""
+
+    obs: list[float]  # the last one; a list crosses a pipe quicker than an array
+    reward: float  # summed
+    success: bool  # at any of the steps
+    steps: int  # fewer than were asked for, if the episode ended
+    terminated: bool
+    truncated: bool
+    cpu_seconds: float
+
+
+def shows_goal(args: Args) -> bool:
+    """Only the meta-RL scripts have a setting for it."""
+    return getattr(args, "show_goal", True)
+
+
+def start_episode(env: gymnasium.Env, args: Args, start: Start) -> ndarray:
+    """Sets the goal and the seed, resets, and returns the first observation."""
+    _ = sawyer(env).sawyer_observation_space  # `set_task` deletes this cached property, and fails if it is not cached
+    description = {"env_cls": SawyerXYZEnv, "rand_vec": start.goal, "partially_observable": not shows_goal(args)}
+    env.get_wrapper_attr("set_task")(metaworld.Task(start.task, pickle.dumps(description)))
+    sawyer(env).np_random = np.random.default_rng(start.seed)  # Meta-World ignores reset's seed
+    obs, _ = env.reset(seed=start.seed)
+    if not np.array_equal(sawyer(env)._last_rand_vec, start.goal):
         raise Refusal(f"{env} draws its own goals; remove the wrapper that does, or call `_get_state_rand_vec()` for them")
     return obs.ravel()
 
 
-def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> tuple:
-    """The last observation, the summed reward, any success, the steps played, both ends, and the CPU time taken."""
-    started, total_reward = time.thread_time(), 0.0
-    steps, success, terminated, truncated = 0, False, False, False
-    while steps < repeat and not (terminated or truncated):
+def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> Outcome:
+    """Plays `action` for `repeat` steps, at least one, or until the episode ends."""
+    started = time.thread_time()
+    rewards = 0.0
+    successes = []
+    for _ in range(repeat):
         obs, reward, terminated, truncated, info = env.step(action.copy())
         if "success" not in info:
             raise Refusal(f'{env} gives no info["success"], which is what the score counts; pass it on in `step`')
-        steps += 1
-        total_reward += float(reward)
-        success = success or bool(info["success"])
-    return obs.ravel().tolist(), total_reward, success, steps, bool(terminated), bool(truncated), time.thread_time() - started
+        rewards += float(reward)
+        successes.append(bool(info["success"]))
+        if terminated or truncated:
+            break
+    return Outcome(
+        obs=obs.ravel().tolist(),
+        reward=rewards,
+        success=any(successes),
+        steps=len(successes),
+        terminated=bool(terminated),
+        truncated=bool(truncated),
+        cpu_seconds=time.thread_time() - started,
+    )
+
+
+class EnvKey(NamedTuple):
+    """Names an environment in a process's pool."""
+
+    task: str
+    training: bool  # made by `training_env`, and not by `make_env`
+    number: int  # tells apart the environments of one task
 
 
 class Simulator:
-    """The rows that one process plays, by their numbers. Each is an ordinary Gymnasium environment."""
+    """Plays one process's share of the environments, which are known by their indices in the whole batch.
+
+    Starts and outcomes cross the pipes as plain tuples, since pickle cannot always find a script's own classes.
+    """
 
     def __init__(self, make_env: EnvBuilder, training_env: EnvBuilder, args: Args) -> None:
-        self.builders, self.args, self.share = {False: make_env, True: training_env}, args, slice(None)
-        self.pool: dict[tuple, Any] = {}  # by task, purpose and number; the stalest first
+        self.make_env = make_env
+        self.training_env = training_env
+        self.args = args
+        self.share = slice(None)  # of the indices
+        self.pool: dict[EnvKey, gymnasium.Env] = {}  # the least recently used first
+        self.playing: dict[int, gymnasium.Env] = {}
 
-    def start(self, starts: dict[int, Start], training: bool) -> dict:
-        tasks = [task for task, _, _ in starts.values()][self.share]
-        keys = [(task, training, tasks[:place].count(task)) for place, task in enumerate(tasks)]
-        idle = [key for key in self.pool if key not in keys]
-        for key in idle[: max(len(idle) + len(keys) - POOL_SIZE, 0)]:
-            self.pool.pop(key).close()
-        for key in keys:
-            self.pool[key] = self.pool.pop(key, None) or build_env(self.builders[training], key[0], self.args)
-        self.rows = dict(zip(list(starts)[self.share], keys, strict=True))
+    def start(self, starts: dict[int, tuple], training: bool) -> dict[int, ndarray]:
+        """Gives each of our indices an environment of its task, and returns their first observations."""
+        keys = {}
+        envs_so_far: Counter[str] = Counter()
+        for index in list(starts)[self.share]:
+            task = Start(*starts[index]).task
+            keys[index] = EnvKey(task, training, number=envs_so_far[task])
+            envs_so_far[task] += 1
+        self._make_room(needed=list(keys.values()))
+        self.playing = {index: self._env_for(key) for index, key in keys.items()}
         return self.restart(starts)
 
-    def restart(self, starts: dict[int, Start]) -> dict:
-        return {row: start_episode(self.pool[key], self.args, *starts[row]) for row, key in self.rows.items() if row in starts}
+    def _make_room(self, needed: list[EnvKey]) -> None:
+        idle = [key for key in self.pool if key not in needed]
+        surplus = max(len(idle) + len(needed) - POOL_SIZE, 0)
+        for key in idle[:surplus]:
+            self.pool.pop(key).close()
 
-    def step(self, actions: ndarray, repeats: list[int]) -> dict:
-        return {row: hold_action(self.pool[key], actions[row], repeats[row]) for row, key in self.rows.items() if repeats[row]}
+    def _env_for(self, key: EnvKey) -> gymnasium.Env:
+        if key in self.pool:
+            env = self.pool.pop(key)  # to put it back as the most recently used
+        else:
+            builder = self.training_env if key.training else self.make_env
+            env = build_env(builder, key.task, self.args)
+        self.pool[key] = env
+        return env
 
-    def serve(self, pipe: Any, parents_pipes: list, parents_make_env: EnvBuilder) -> None:
-        """A worker's life. If its environment raises, it prints the traceback and dies, and the main process notices."""
-        if parents_make_env is not make_env:  # a spawned worker imports the script anew
-            sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
+    def restart(self, starts: dict[int, tuple]) -> dict[int, ndarray]:
+        """Begins a new episode in some of the environments that are playing."""
+        first_obs = {}
+        for index, env in self.playing.items():
+            if index in starts:
+                first_obs[index] = start_episode(env, self.args, Start(*starts[index]))
+        return first_obs
+
+    def step(self, actions: ndarray, repeats: list[int]) -> dict[int, tuple]:
+        outcomes = {}
+        for index, env in self.playing.items():
+            if repeats[index] > 0:
+                outcomes[index] = tuple(hold_action(env, actions[index], repeats[index]))
+        return outcomes
+
+    def serve(self, share: slice, pipe: Connection, parents_pipes: list[Connection], parents_make_env: EnvBuilder) -> None:
+        """A worker's life. If its environment has a bug, it prints the traceback and dies, and the main process notices."""
         for number in STOP_SIGNALS:  # terminals and Slurm signal every process; the main one decides when to stop
             signal.signal(number, signal.SIG_IGN)
+        if parents_make_env is not make_env:  # a spawned worker imports the script anew
+            sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
         for inherited in parents_pipes:  # so that the main process's death reads as the end of the pipe
             inherited.close()
         np.random.seed()  # forked workers would all draw the same numbers
+        self.share = share
         with closing(self), suppress(EOFError, ConnectionError):
             while True:
-                call = pipe.recv()
-                pipe.send(call(self))
+                pipe.send(self._answer(pipe.recv()))
+
+    def _answer(self, call: methodcaller) -> dict | Exception:
+        """An error that is no bug goes to the main process, which raises it."""
+        try:
+            return call(self)
+        except Refusal as refusal:
+            return refusal
+        except Exception as error:
+            if is_out_of_memory(error):
+                return MemoryError(str(error))
+            raise
 
     def close(self) -> None:
         for env in self.pool.values():
             env.close()
 
 
-class VectorEnv:
-    """Episodes in lockstep, each row on any task and goal. Workers step them while the caller learns."""
+class Workers:
+    """Simulators in `num_workers` other processes, and in this one. `poll` is called before each call, and while waiting.
 
-    def __init__(self, simulator: Simulator, num_workers: int, poll: Callable = lambda: None) -> None:
-        self.simulator, self.poll = simulator, poll
-        self.env_steps, self.waited_seconds = 0, 0.0
-        self.workers: dict = {}  # the processes, by our end of their pipes
-        context: Any = mp.get_context("fork" if sys.platform == "linux" and mp.get_start_method(True) != "spawn" else "spawn")
-        count = num_workers + 1 if num_workers > 0 else 0  # one more takes the caller's core whenever the caller waits
-        for index in range(count):
-            simulator.share = slice(index, None, count)
-            ours, theirs = context.Pipe()
-            worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
-            self.workers[ours] = worker
-            gc.freeze()  # or each collection would copy the memory that forked workers share
-            worker.start()
-            theirs.close()
+    If the caller learns while they simulate, its own share goes to one more worker, which gets its core when it waits.
+    """
 
-    def start(self, starts: list[Start], horizon: int, repeat: int = 1, training: bool = False) -> ndarray:
-        """Returns the first observations."""
-        self.send("start", dict(enumerate(starts)), training)
-        self.obs = np.array([obs for _, obs in sorted(self.receive().items())], float)
-        self.repeat, self.steps_left = repeat, np.full(len(starts), horizon)
-        self.steps, self.returns = np.zeros(len(starts), int), np.zeros(len(starts))
-        self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, len(starts)), bool)
-        self.simulated_seconds = 1e-6  # not 0, because Windows' clock can miss a short round
-        return self.obs.copy()
+    def __init__(
+        self, simulator: Simulator, num_workers: int, caller_learns: bool = False, poll: Callable[[], object] = lambda: None
+    ) -> None:
+        self.simulator = simulator
+        self.poll = poll
+        self.processes: dict[Connection, mp.Process] = {}  # by our end of their pipes
+        self.call = methodcaller("step")  # the latest call on the simulators
 
-    def step_async(self, actions: ndarray | Tensor) -> None:
-        """Starts holding each row's action for `repeat` steps. A row with no steps left stands still."""
-        actions = actions.cpu().numpy() if isinstance(actions, Tensor) else actions.astype(np.float32)
-        if not np.isfinite(actions).all():
-            raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
-        self.repeats = np.minimum(self.steps_left, self.repeat)
-        self.send("step", actions, self.repeats.tolist())
+        shares = [slice(first, None, num_workers + 1) for first in range(num_workers + 1)]
+        self.simulates_here = num_workers == 0 or not caller_learns
+        if self.simulates_here:
+            simulator.share = shares.pop()
+        for share in shares:
+            self._start_process(share)
 
-    def step_wait(self) -> tuple[ndarray, ndarray]:
-        """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
-        outcomes, mean_rewards = self.receive(), np.zeros(len(self.obs))
-        if rows := list(outcomes):
-            obs, rewards, solved, steps, terminated, truncated, seconds = map(np.array, zip(*outcomes.values(), strict=True))
-            mean_rewards[rows] = rewards / np.where(terminated, self.repeats[rows], steps)
-            self.obs[rows], self.succeeding[rows] = obs, solved
-            self.terminated[rows], self.truncated[rows] = terminated, truncated
-            self.solved[rows] |= solved
-            self.returns[rows] += rewards
-            self.steps[rows] += steps
-            self.steps_left[rows] = np.where(terminated | truncated, 0, self.steps_left[rows] - steps)
-            self.env_steps += int(steps.sum())
-            self.simulated_seconds += seconds.sum()
-        return self.obs.copy(), mean_rewards
+    def _start_process(self, share: slice) -> None:
+        can_fork = sys.platform == "linux" and mp.get_start_method(allow_none=True) != "spawn"
+        context: Any = mp.get_context("fork" if can_fork else "spawn")
+        ours, theirs = context.Pipe()
+        arguments = (share, theirs, [*self.processes, ours], make_env)
+        process = context.Process(target=self.simulator.serve, args=arguments, daemon=True)
+        gc.freeze()  # or each collection would copy the memory that forked workers share
+        process.start()
+        theirs.close()
+        self.processes[ours] = process
 
-    def send(self, *call: Any) -> None:
-        """Takes a method of `Simulator`, by name, and its arguments. With no workers, the call waits for `receive`."""
+    def send(self, method: str, *arguments: object) -> None:
+        """Calls a method of `Simulator` in every worker. This process does its share in `receive`."""
         self.poll()
-        self.call = methodcaller(*call)
-        for pipe in self.workers:
+        self.call = methodcaller(method, *arguments)
+        message = pickle.dumps(self.call) if self.processes else b""
+        for pipe in self.processes:
             with suppress(ConnectionError):  # `receive` names a dead worker
-                pipe.send(self.call)
+                pipe.send_bytes(message)
 
     def receive(self) -> dict:
-        started = time.perf_counter()
-        replies = {} if self.workers else self.call(self.simulator)
-        for pipe, worker in self.workers.items():
-            while not pipe.poll(0.2):
+        """The replies to the latest call, by the environment's index."""
+        replies = self.call(self.simulator) if self.simulates_here else {}
+        for pipe, process in self.processes.items():
+            while not pipe.poll(POLL_SECONDS):
                 self.poll()
             try:
-                replies |= pipe.recv()
+                reply = pipe.recv()
             except (EOFError, ConnectionError):
-                raise ChildProcessError(f"simulation worker {worker.pid} died") from None
-        self.waited_seconds += time.perf_counter() - started
+                raise ChildProcessError(f"simulation worker {process.pid} died") from None
+            if isinstance(reply, Exception):
+                raise reply
+            replies.update(reply)
         return replies
 
     def close(self) -> None:
-        for pipe, worker in self.workers.items():
+        for pipe in self.processes:
             pipe.close()
-            worker.join(10)  # while it closes its environments
-            worker.kill()
+        for process in self.processes.values():
+            process.join(CLOSING_SECONDS)
+            process.kill()
         self.simulator.close()
         gc.unfreeze()
 
 
-# --- shared: meta-RL benchmarks ---
-SPLITS = {name.lower(): getattr(metaworld.env_dict, f"{name}_V3") for name in ("ML10", "ML25", "ML45")}
-SUITES = {name: list(splits["train"]) for name, splits in SPLITS.items()}
-TEST_SUITES = {name: list(splits["test"]) for name, splits in SPLITS.items()}
-OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the last 3 give no rewards
+class VectorEnv:
+    """Episodes in lockstep, each on any task and goal, and how each of them stands.
+
+    Call `start`, and then `step_async` and `step_wait` in turn while any episode has steps left.
+    """
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self.env_steps = 0
+        self.waited_seconds = 0.0
+        self._begin(first_obs=np.zeros((0, 0)), horizon=0, repeat=1)
+
+    def _begin(self, first_obs: ndarray, horizon: int, repeat: int) -> None:
+        count = len(first_obs)
+        self.horizon = horizon
+        self.repeat = repeat  # steps for which an action is held
+        self.repeats = np.zeros(count, int)  # those of the actions in flight, which the horizon may cut short
+        self.obs = first_obs  # the latest
+        self.steps = np.zeros(count, int)
+        self.steps_left = np.full(count, horizon)  # a caller may set 0 to end an episode early
+        self.returns = np.zeros(count)
+        self.solved = np.zeros(count, bool)  # success at any step so far
+        self.succeeding = np.zeros(count, bool)  # success during the latest action
+        self.terminated = np.zeros(count, bool)
+        self.truncated = np.zeros(count, bool)
+        self.cpu_seconds = 1e-6  # of all the simulators; not 0, because Windows' clock can miss short episodes
+
+    def start(self, starts: Sequence[Start], horizon: int, repeat: int = 1, training: bool = False) -> ndarray:
+        """Begins an episode of at most `horizon` steps for each start, and returns the first observations."""
+        self.workers.send("start", {index: tuple(start) for index, start in enumerate(starts)}, training)
+        obs_by_index = self._receive()
+        first_obs = np.array([obs_by_index[index] for index in range(len(starts))], float)
+        self._begin(first_obs, horizon, repeat)
+        return first_obs.copy()
+
+    def restart(self, starts: dict[int, Start]) -> None:
+        """Begins another episode in some environments, each on the task that it has."""
+        self.workers.send("restart", {index: tuple(start) for index, start in starts.items()})
+        for index, first_obs in self._receive().items():
+            self.obs[index] = first_obs
+            self.steps[index] = 0
+            self.steps_left[index] = self.horizon
+            self.returns[index] = 0
+            self.solved[index] = False
+
+    def step_async(self, actions: ndarray | Tensor) -> None:
+        """Starts holding each action for `repeat` steps. An environment with no steps left stands still."""
+        actions = actions.cpu().numpy() if isinstance(actions, Tensor) else actions.astype(np.float32)
+        if not np.isfinite(actions).all():
+            raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
+        self.repeats = np.minimum(self.steps_left, self.repeat)
+        self.workers.send("step", actions, self.repeats.tolist())
+
+    def step_wait(self) -> tuple[ndarray, ndarray]:
+        """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
+        mean_rewards = np.zeros(len(self.repeats))
+        for index, fields in self._receive().items():
+            outcome = Outcome(*fields)
+            self._record(index, outcome)
+            steps_that_count = self.repeats[index] if outcome.terminated else outcome.steps
+            mean_rewards[index] = outcome.reward / steps_that_count
+        return self.obs.copy(), mean_rewards
+
+    def _record(self, index: int, outcome: Outcome) -> None:
+        self.env_steps += outcome.steps
+        self.cpu_seconds += outcome.cpu_seconds
+        self.obs[index] = outcome.obs
+        self.steps[index] += outcome.steps
+        self.steps_left[index] -= outcome.steps
+        self.returns[index] += outcome.reward
+        self.succeeding[index] = outcome.success
+        self.terminated[index] = outcome.terminated
+        self.truncated[index] = outcome.truncated
+        if outcome.success:
+            self.solved[index] = True
+        if outcome.terminated or outcome.truncated:
+            self.steps_left[index] = 0
+
+    def _receive(self) -> dict:
+        started = time.perf_counter()
+        replies = self.workers.receive()
+        self.waited_seconds += time.perf_counter() - started
+        return replies
 
 
-def task_names(args: Args) -> list[str]:
-    return list(args.tasks or SUITES[args.benchmark])
+EVAL_ROWS = 50  # episodes of an evaluation that are played at once
+GOALS_FOR_RETURNS = 5  # returns come from this many goals of each task; on the others, an episode stops once solved
 
 
-def choose_tasks(settings: Record) -> Record:
-    """Gives a choice of --benchmark, --tasks and --test-tasks its single spelling. `make_env` decides which names exist."""
-    benchmarks = [*SUITES, "ml1", "ml-custom"]
-    spelling = {name.upper(): name for name in [*benchmarks, *metaworld.ALL_V3_ENVIRONMENTS]}
-    names = [settings.get("benchmark", "ml10"), *settings.get("tasks", ())]
-    benchmark, *tasks = (spelling.get(name.upper(), name) for name in names)
-    held_out = tuple(spelling.get(name.upper(), name) for name in settings.get("test_tasks", ()))
-    if settings.keys() & {"benchmark", "test_tasks"}:  # another benchmark drops the test tasks of a file or a run
-        settings = settings | {"test_tasks": held_out}
-    if not settings.keys() & {"benchmark", "tasks"}:
-        return settings
-    tasks = tasks or (SUITES.get(benchmark, []) if benchmark in benchmarks else [benchmark])
-    if tasks == SUITES.get(benchmark) and list(held_out) in ([], TEST_SUITES[benchmark]):
-        return settings | {"benchmark": benchmark, "tasks": (), "test_tasks": ()}
-    if not tasks or (benchmark not in benchmarks and tasks != [benchmark]):
-        raise Refusal("name a benchmark or one task in --benchmark, or list all the tasks in --tasks")
-    if twice := [name for name in [*tasks, *held_out] if [*tasks, *held_out].count(name) > 1]:
-        raise Refusal(f"{twice[0]} is listed twice among the training and test tasks; keep it in one place")
-    return settings | {"benchmark": "ml1" if len(tasks) == 1 else "ml-custom", "tasks": tuple(tasks)}
+def evaluation_batches(goals: Goals, num_goals: int) -> Iterator[tuple[ndarray, ndarray, list[Start]]]:
+    """The first `num_goals` goals of every task, in batches: the tasks' indices, the goals' indices, and their starts."""
+    names = list(goals)
+    total = len(names) * num_goals
+    for batch in np.array_split(np.arange(total), math.ceil(total / EVAL_ROWS)):
+        by_task = np.argsort(batch % len(names), stable=True)
+        goal_ids, task_ids = np.divmod(batch[by_task], len(names))
+        starts = []
+        for task_id, goal_id in zip(task_ids, goal_ids.tolist(), strict=True):
+            task = names[task_id]
+            starts.append(Start(task, goals[task][goal_id], seed=goal_id))
+        yield task_ids, goal_ids, starts
 
 
-def goals_by_split(args: Args) -> Record:
-    """Each task's 50 goals. A suite draws a split's from one stream. ML1 restarts it per task, and tests on the next seed."""
-    test_tasks = args.test_tasks or args.tasks or TEST_SUITES[args.benchmark]
-    test_seed = args.goal_seed + 1 if args.tasks else args.goal_seed
-    goals: Record = {"train": {}, "test": {}}
-    for split, tasks, seed in [("train", task_names(args), args.goal_seed), ("test", test_tasks, test_seed)]:
-        stream = np.random.RandomState(seed)
-        for task in tasks:
-            goals[split][task] = draw_goals(make_env, task, args, np.random.RandomState(seed) if args.tasks else stream)
-    return goals
+def summarise(names: Sequence[str], success: ndarray, returns: ndarray, protocol: str) -> Json:
+    """The scores that every protocol has, from each goal's success and return, (tasks, goals)."""
+    task_returns = returns[:, :GOALS_FOR_RETURNS].mean(axis=1)
+    return {
+        "success": float(success.mean()),
+        "return": round(float(task_returns.mean()), 2),
+        "by_task": dict(zip(names, success.mean(axis=1).tolist(), strict=True)),
+        "return_by_task": dict(zip(names, task_returns.round(2).tolist(), strict=True)),
+        "by_goal": dict(zip(names, success.tolist(), strict=True)),
+        "protocol": protocol,
+    }
 
 
-def play_trials(agent: Any, envs: VectorEnv, trials: list, horizon: int, episodes: int, scored: int, blind: bool) -> ndarray:
-    """Successes, returns and time limits (3, episodes, rows). A row whose episode ends begins its next one at once."""
-    outcomes, episode = np.zeros((3, episodes, len(trials))), np.zeros(len(trials), int)
-    needs_return = np.array([goal_id < GOALS_FOR_RETURNS for _, _, goal_id in trials])
-    ended, rewarded = np.ones(len(trials), bool), True
-    agent.init()
-    envs.start(trials, horizon)
-    while envs.steps_left.any():
-        adapted = ended & (episode == episodes - scored)
-        if blind and adapted.any():
-            if not adapted.all():  # a row cannot wait for the others, so each plays alone
-                return np.dstack([play_trials(agent, envs, [trial], horizon, episodes, scored, blind) for trial in trials])
-            agent.adapt()
-            rewarded = False
-        if not rewarded and ended.any():
-            agent.reset(ended)
-        obs, playing = envs.obs.copy(), envs.steps_left > 0
-        actions, extras = agent.adapt_action(obs) if rewarded else (agent.eval_action(obs), {})
+# --- shared: meta-RL trials ---
+SEEDS_PER_EPISODE = 1000  # each episode of a trial has a seed of its own
+
+
+class TrialRules(TypedDict):
+    """A trial is several episodes on one task and goal, through which the agent keeps its memory."""
+
+    episodes: int
+    scored: int  # how many of the last episodes count
+    blind: bool  # whether those follow `adapt()`, and give no rewards
+
+
+OFFICIAL = TrialRules(episodes=13, scored=3, blind=True)  # Meta-World's protocol
+
+
+class EpisodeScores(NamedTuple):
+    """Each field is (episodes, trials)."""
+
+    solved: ndarray
+    returns: ndarray
+    time_limits: ndarray  # an environment may have a shorter one than the protocol's
+
+
+class Trials:
+    """A trial for each start, played side by side. When one's episode ends, its next begins at once."""
+
+    def __init__(self, agent: Any, envs: VectorEnv, starts: list[Start], horizon: int, rules: TrialRules) -> None:
+        self.agent = agent
+        self.envs = envs
+        self.starts = starts
+        self.horizon = horizon
+        self.rules = rules
+        self.episode = np.zeros(len(starts), int)  # the one that each trial is playing
+        self.needs_return = np.array([start.seed < GOALS_FOR_RETURNS for start in starts])  # the seed is the goal's index
+        self.scores = EpisodeScores(*np.zeros((3, rules["episodes"], len(starts))))
+
+    def play(self) -> EpisodeScores:
+        first_scored = self.rules["episodes"] - self.rules["scored"]
+        gives_rewards = True
+        is_new_episode = np.ones(len(self.starts), bool)
+        self.agent.init()
+        self.envs.start(self.starts, self.horizon)
+        while self.envs.steps_left.any():
+            has_adapted = is_new_episode & (self.episode == first_scored)
+            if self.rules["blind"] and has_adapted.any():
+                if not has_adapted.all():  # `adapt()` is for the whole batch, and a trial cannot wait for the others
+                    return self._play_one_by_one()
+                self.agent.adapt()
+                gives_rewards = False
+            if gives_rewards:
+                is_new_episode = self._step_with_rewards()
+            else:
+                is_new_episode = self._step_without_rewards(is_new_episode)
+            self._end_episodes(is_new_episode)
+        return self.scores
+
+    def _play_one_by_one(self) -> EpisodeScores:
+        each = [Trials(self.agent, self.envs, [start], self.horizon, self.rules).play() for start in self.starts]
+        return EpisodeScores(*np.dstack(each))
+
+    def _step_with_rewards(self) -> ndarray:
+        """Returns which episodes have ended."""
+        envs = self.envs
+        obs = envs.obs.copy()
+        was_playing = envs.steps_left > 0
+        actions, extras = self.agent.adapt_action(obs)
         envs.step_async(actions)
         _, rewards = envs.step_wait()
-        ended = playing & (envs.steps_left == 0)
-        if rewarded:
-            agent.step(Timestep(obs, actions, rewards, ended & envs.terminated, ended & ~envs.terminated, extras))
-        # As in Meta-World's evaluator, a success ends an episode that gives no rewards. Of a last one, no more is needed.
-        ended |= playing & envs.solved & ((episode == episodes - 1) & ~needs_return if rewarded else True)
+        has_ended = was_playing & (envs.steps_left == 0)
+        self.agent.step(Timestep(obs, actions, rewards, has_ended & envs.terminated, has_ended & ~envs.terminated, extras))
+        is_last_episode = self.episode == self.rules["episodes"] - 1
+        is_decided = was_playing & envs.solved & is_last_episode & ~self.needs_return  # the rest would change no score
+        return has_ended | is_decided
+
+    def _step_without_rewards(self, is_new_episode: ndarray) -> ndarray:
+        """Returns which episodes have ended. As in Meta-World's evaluator, a success ends one."""
+        envs = self.envs
+        if is_new_episode.any():
+            self.agent.reset(is_new_episode)
+        was_playing = envs.steps_left > 0
+        envs.step_async(self.agent.eval_action(envs.obs.copy()))
+        envs.step_wait()
+        return was_playing & (envs.solved | (envs.steps_left == 0))
+
+    def _end_episodes(self, has_ended: ndarray) -> None:
+        """Records their scores, and begins the next episode of each trial that has one."""
+        envs = self.envs
         restarts = {}
-        for row in np.flatnonzero(ended).tolist():
-            time_limit = envs.steps[row] if envs.truncated[row] else horizon  # an environment may have its own
-            outcomes[:, episode[row], row] = envs.solved[row], envs.returns[row], time_limit
-            envs.solved[row] = envs.returns[row] = envs.steps[row] = envs.steps_left[row] = 0
-            episode[row] += 1
-            if episode[row] < episodes:
-                task, goal, goal_id = trials[row]
-                restarts[row] = task, goal, goal_id + 1000 * int(episode[row])  # each episode has its own seed
+        for trial in np.flatnonzero(has_ended).tolist():
+            episode = int(self.episode[trial])
+            self.scores.solved[episode, trial] = envs.solved[trial]
+            self.scores.returns[episode, trial] = envs.returns[trial]
+            self.scores.time_limits[episode, trial] = envs.steps[trial] if envs.truncated[trial] else self.horizon
+            envs.steps_left[trial] = 0
+            self.episode[trial] += 1
+            if episode + 1 < self.rules["episodes"]:
+                start = self.starts[trial]
+                restarts[trial] = start._replace(seed=start.seed + SEEDS_PER_EPISODE * (episode + 1))
         if restarts:
-            envs.send("restart", restarts)
-            for row, first_obs in envs.receive().items():
-                envs.obs[row], envs.steps_left[row] = first_obs, horizon
-    return outcomes
+            envs.restart(restarts)
 
 
 def evaluate(
-    agent: Any, envs: VectorEnv, goals: dict, count: int, horizon: int, episodes: int = 3, scored: int = 1, blind: bool = False
-) -> Record:
+    agent: Any,
+    envs: VectorEnv,
+    goals: Goals,
+    count: int,
+    horizon: int,
+    episodes: int = 3,
+    scored: int = 1,
+    blind: bool = False,
+) -> Json:
     """A trial on each task's first `count` goals. Its last `scored` episodes count, and if `blind` give no rewards."""
-    names, pairs = list(goals), len(goals) * count
-    outcomes = np.zeros((3, episodes, len(names), count))
-    for batch in np.array_split(np.arange(pairs), math.ceil(pairs / EVAL_ROWS)):
-        goal_ids, task_ids = np.divmod(batch[np.argsort(batch % len(names), stable=True)], len(names))
-        trials = [(names[task], goals[names[task]][goal], int(goal)) for task, goal in zip(task_ids, goal_ids, strict=True)]
-        outcomes[:, :, task_ids, goal_ids] = play_trials(agent, envs, trials, horizon, episodes, scored, blind)
-    solved, returns, time_limits = outcomes
-    success, task_returns = solved[-scored:].mean(0), returns[-scored:].mean(0)[:, :GOALS_FOR_RETURNS].mean(1)
-    protocol = f"meta-rl/{count}-goals/{time_limits.min():.0f}-steps/last-{scored}-of-{episodes}-episodes"
-    protocol += "/scored-without-rewards" if blind else ""
-    protocol += "/goal-shown" if getattr(envs.simulator.args, "show_goal", True) else ""
-    scores: Record = {"success": float(success.mean()), "return": round(float(task_returns.mean()), 2)}
-    scores["by_task"] = dict(zip(names, success.mean(1).tolist(), strict=True))
-    scores["return_by_task"] = dict(zip(names, task_returns.round(2).tolist(), strict=True))
-    scores["by_task_and_episode"] = dict(zip(names, solved.mean(2).T.tolist(), strict=True))
-    return scores | {"by_episode": solved.mean((1, 2)).tolist(), "protocol": protocol}
+    rules = TrialRules(episodes=episodes, scored=scored, blind=blind)
+    solved = np.zeros((episodes, len(goals), count))
+    returns = np.zeros((episodes, len(goals), count))
+    time_limit = horizon
+    for task_ids, goal_ids, starts in evaluation_batches(goals, count):
+        scores = Trials(agent, envs, starts, horizon, rules).play()
+        solved[:, task_ids, goal_ids] = scores.solved
+        returns[:, task_ids, goal_ids] = scores.returns
+        time_limit = min(time_limit, int(scores.time_limits.min()))
+
+    protocol = f"meta-rl/{count}-goals/{time_limit}-steps/last-{scored}-of-{episodes}-episodes"
+    if blind:
+        protocol += "/scored-without-rewards"
+    if shows_goal(envs.workers.simulator.args):
+        protocol += "/goal-shown"
+    return {
+        **summarise(list(goals), solved[-scored:].mean(axis=0), returns[-scored:].mean(axis=0), protocol),
+        "by_task_and_episode": dict(zip(goals, solved.mean(axis=2).T.tolist(), strict=True)),
+        "by_episode": solved.mean(axis=(1, 2)).tolist(),
+    }
 
 
-def seen_in_training(config: Record) -> dict[str, str]:
+# --- shared: meta-RL evaluation ---
+HEADLINE_SCORES = ["success", "return", "by_task", "return_by_task", "by_goal", "protocol"]
+
+
+def seen_in_training(config: Json) -> dict[str, str]:
     """The test tasks that a run or one of its ancestors trained on, and whether that was on the test goals."""
-    seen, trained = {}, config | config["run"]
+    seen = {}
+    trained = {**config, **config["run"]}
     while trained:
-        has_test_goals = config["tasks"] and trained.get("goal_seed") == config["goal_seed"] + 1
+        had_test_goals = config["tasks"] and trained.get("goal_seed") == config["goal_seed"] + 1
         for task in set(trained["train_tasks"]) & set(config["run"]["test_tasks"]):
-            if has_test_goals or task not in seen:
-                seen[task] = "perhaps on these goals" if has_test_goals else "on other goals"
+            if had_test_goals:
+                seen[task] = "perhaps on these goals"
+            elif task not in seen:
+                seen[task] = "on other goals"
         trained = trained.get("parent")
     return dict(sorted(seen.items()))
 
 
-def score_splits(run: "Run", agent: Agent, num_goals: int) -> Record:
+def score_agent(run: "Run", agent: Agent, num_goals: int) -> Json:
     """Both splits, under the run's --protocol. The top-level keys repeat the test split's."""
-    args, scores = run.args, {}
-    trial: Record = OFFICIAL if args.protocol == "official" else {"episodes": dict(args)["k"]}
-    for split, goals in run.goals.items():
-        scores[split] = evaluate(agent, run.envs, goals, num_goals, args.eval_episode_length, **trial)
-        run.write_metrics({f"eval/{split}_episode_{i}": value for i, value in enumerate(scores[split]["by_episode"], 1)})
-    run.write_metrics({f"eval_train_success/{task}": value for task, value in scores["train"]["by_task"].items()})
-    headline = {key: scores["test"][key] for key in ("success", "return", "by_task", "return_by_task", "protocol")}
-    return headline | scores | {"seen_in_training": seen_in_training(read_config(run.folder))}
+    args = run.args
+    if args.protocol == "official":
+        rules = OFFICIAL
+    else:
+        rules = TrialRules(episodes=dict(args)["k"], scored=1, blind=False)
+    scores = {}
+    metrics = {}
+    for split, goals in run.goals._asdict().items():
+        scores[split] = evaluate(agent, run.eval_envs, goals, num_goals, args.eval_episode_length, **rules)
+        for episode, success in enumerate(scores[split]["by_episode"], start=1):
+            metrics[f"eval/{split}_episode_{episode}"] = success
+    for task, success in scores["train"]["by_task"].items():
+        metrics[f"eval_train_success/{task}"] = success
+    run.logger.write(metrics, run.env_steps)
+    headline = {key: scores["test"][key] for key in HEADLINE_SCORES}
+    return {**headline, **scores, "seen_in_training": seen_in_training(read_config(run.folder))}
 
 
-def print_splits(run: "Run") -> None:
-    for split in run.goals:
+def print_splits(result: Json) -> None:
+    for split in Splits._fields:
         print(f"\n{split} split, success by episode")
-        for task, row in [*run.result[split]["by_task_and_episode"].items(), ("mean", run.result[split]["by_episode"])]:
-            print(f"{task:<30}" + "".join(f"{success:>8.1%}" for success in row))
-    for task, goals in seen_in_training(read_config(run.folder)).items():
+        scores = result[split]
+        for task, by_episode in [*scores["by_task_and_episode"].items(), ("mean", scores["by_episode"])]:
+            print(f"{task:<30}" + "".join(f"{success:>8.1%}" for success in by_episode))
+    for task, goals in result.get("seen_in_training", {}).items():
         print(f"{task} is not a new task: this run or an ancestor trained on it, {goals}")
 
 
 # --- shared: run folder ---
+# docs/runs.md describes its files.
 RUN_FORMAT = 2
-RUN_FILES = "script.py", "policy.pt", "evals.jsonl", "result.json", "config.json", "checkpoint.pt"
-SCRIPT, POLICY, EVALS, RESULT, CONFIG, CHECKPOINT = RUN_FILES
+SCRIPT = "script.py"
+POLICY = "policy.pt"
+EVALS = "evals.jsonl"
+RESULT = "result.json"
+CONFIG = "config.json"
+CHECKPOINT = "checkpoint.pt"
+RESULT_FILES = [SCRIPT, POLICY, EVALS, RESULT, CONFIG]  # all that the tools need
+LARGEST_JSON_BYTES = 10**7
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited while it runs
-new_agent = torch.random.fork_rng(devices=[])(make_agent)  # leaves the caller's random numbers alone
+Parts = dict[str, nn.Module | torch.optim.Optimizer | Tensors]  # things to save, and to load in place, by name
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash, a full disk or a power cut, the file is either the old one or the new one."""
     partial = Path(f"{path}.partial")
     path.parent.mkdir(exist_ok=True)
-    with ExitStack() as stack:
-        stack.callback(partial.unlink, missing_ok=True)
+    try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
-            folder = os.open(path.parent, os.O_RDONLY)
-            stack.callback(os.close, folder)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
             os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
-def write_json(path: Path, *objects: Record, indent: int | None = 2) -> None:
-    write_atomically(path, "".join(json.dumps(content, indent=indent) + "\n" for content in objects).encode())
+def write_json(path: Path, content: Json) -> None:
+    write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> Record:
+def write_json_lines(path: Path, rows: list[Json]) -> None:
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def read_json(path: Path) -> Json:
     try:
-        if path.stat().st_size > 10**7:
+        if path.stat().st_size > LARGEST_JSON_BYTES:
             raise ValueError("it is over the limit of 10 MB")
-        return {**json.loads(path.read_bytes())}  # from bytes, json detects UTF-16 and byte-order marks
-    except (OSError, TypeError, ValueError, RecursionError) as error:
+        content = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte-order marks
+        if not isinstance(content, dict):
+            raise ValueError(f"it holds a {type(content).__name__}")
+        return content
+    except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"cannot read {path} as a JSON object ({error}); correct the path or the file") from None
 
 
-def save_tensors(path: Path, content: Record) -> None:
+def save_tensors(path: Path, content: StateDict) -> None:
     buffer = io.BytesIO()
-    torch.save(content | {"format": RUN_FORMAT}, buffer)
+    torch.save({**content, "format": RUN_FORMAT}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
-def load_tensors(path: Path) -> Record:
+def load_tensors(path: Path) -> StateDict:
     try:
         if zipfile.ZipFile(path).testzip():  # torch.load skips the checksums
             raise ValueError("wrong checksum")
@@ -1351,51 +2426,94 @@ def load_tensors(path: Path) -> Record:
         raise Refusal(f"{path} is missing or damaged ({error!s:.200}); restore it, or train in a new --run-dir") from None
 
 
-def read_config(folder: Path) -> Record:
-    config = read_json(folder / CONFIG)
+def check_format(config: Json, path: Path) -> None:
     if not isinstance(config.get("run"), dict) or config["run"].get("format") != RUN_FORMAT:
-        raise Refusal(f"{folder / CONFIG} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
+        raise Refusal(f"{path} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
+
+
+def read_config(folder: Path) -> Json:
+    """A run's settings, and under "run" what `describe_run` recorded."""
+    config = read_json(folder / CONFIG)
+    check_format(config, folder / CONFIG)
     return config
 
 
-def own_settings(folder: Path) -> Record:
-    remedy = f"run benchmark/upgrade.py on an older run. One with other options trains on under its own {folder / SCRIPT}"
-    config = read_config(folder)
-    if "training_environment" not in config["run"] and Args.model_fields.keys() - config.keys():
-        raise Refusal(f"{folder} lacks some of today's settings; {remedy}")
-    return dict(Args()) | checked(config, remedy)
+def foreign_options(config: Json) -> list[str]:
+    """The options that a run was given, and that this script lacks."""
+    unused = set() if config.get("init_from") else {"init_from", "frozen_rounds"}  # these act only in a warm start
+    return [name for name in config if name not in {"run", *Args.model_fields, *unused}]
+
+
+def own_script(folder: Path) -> str:
+    """For a message: the code that trained the run in `folder`. The first release kept no copy of it."""
+    return f"its own {folder / SCRIPT}" if (folder / SCRIPT).exists() else "the script that trained it"
+
+
+def recorded_settings(path: Path) -> Json:
+    """The settings in a run's config.json, if this script can train with them."""
+    config = read_json(path)
+    check_format(config, path)
+    is_of_earlier_release = "training_environment" not in config["run"]
+    if is_of_earlier_release and any(name not in config for name in Args.model_fields if name not in FREE_SETTINGS):
+        raise Refusal(f"{path} lacks some of today's settings; use benchmark/upgrade.py on its run")
+    try:
+        settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
+        return checked(settings, path)
+    except Refusal as refusal:
+        remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
+        raise Refusal(f"{refusal}\n{remedy}") from None
+
+
+def own_settings(folder: Path) -> Json:
+    """Every setting of the run in `folder`."""
+    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
 
 
 def has_trained(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CHECKPOINT, POLICY, RESULT))
 
 
-def states_of(parts: Record) -> Record:
+def has_whole_result(folder: Path) -> bool:
+    try:
+        return bool(read_json(folder / RESULT) and load_tensors(folder / POLICY))
+    except Refusal:
+        return False
+
+
+def lock_folder(folder: Path, cleanup: ExitStack) -> None:
+    """Refuses a folder that is someone else's, or in which a run is training. The lock lasts until `cleanup` closes."""
+    existing = [name for name in [*RESULT_FILES, CHECKPOINT] if (folder / name).exists()]
+    if existing and CONFIG not in existing:
+        raise Refusal(f"{folder} is not a run, and its {existing[0]} would be overwritten; choose another --run-dir")
+    try:
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False))
+    except OSError as error:
+        if isinstance(error, filelock.Timeout) or not os.access(folder, os.W_OK):
+            raise Refusal(f"{folder} is in use or unwritable ({error}); choose another --run-dir") from None
+        print(f"The file system of {folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
+
+
+def set_aside_earlier_work(folder: Path, env_steps: int) -> None:
+    """Before a run goes on, keeps a copy of a finished result with its policy, and of a script that differs from this one."""
+    files = {name: (folder / name).read_bytes() for name in RESULT_FILES if (folder / name).exists()}
+    if RESULT in files:
+        kept = folder / f"finished-{env_steps}-{sha256(files[RESULT]).hexdigest():.8}"
+        for name, content in files.items():
+            write_atomically(kept / name, content)
+        (folder / RESULT).unlink()
+    if SCRIPT in files and files[SCRIPT] != SOURCE:
+        write_atomically(folder / f"script-{sha256(files[SCRIPT]).hexdigest():.8}.py", files[SCRIPT])
+
+
+def states_of(parts: Parts) -> StateDict:
+    """A copy of each part's state, on the CPU."""
     states = {name: part if isinstance(part, dict) else part.state_dict() for name, part in parts.items()}
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), states)
 
 
-def probe(weights: Record, args: Args, names: Sequence[str]) -> Tensors:
-    history = torch.tensor(np.random.RandomState(0).uniform(0, 0.1, (8, 4, observation_size(args))))
-    return {"obs": history, "actions": new_agent(weights, args).probe(history, names)}
-
-
-def load_agent(run_dir: str | Path, **options: Any) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt. `options` go to `make_agent`."""
-    folder = Path(run_dir).expanduser()
-    config, weights = read_config(folder), load_tensors(folder / POLICY)
-    try:
-        args = Args(**{name: config[name] for name in config.keys() & Args.model_fields.keys() - {"preset"}})
-        agent, saved = new_agent(weights, args), weights.get("probe")
-        if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
-            raise ValueError("its actions differ")
-    except (KeyError, RuntimeError, ValueError, Refusal) as error:
-        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
-    return new_agent(weights, args, **options)
-
-
 @torch.no_grad()
-def load_states(parts: Record, states: Record, problem: str) -> None:
+def load_states(parts: Parts, states: StateDict, problem: str) -> None:
+    """The reverse of `states_of`. If the states do not fit, it refuses with `problem`."""
     try:
         for name, part in parts.items():
             if isinstance(part, dict):
@@ -1407,336 +2525,703 @@ def load_states(parts: Record, states: Record, problem: str) -> None:
         raise Refusal(f"{problem} ({error!r:.200})") from None
 
 
-# --- shared: warm start ---
-def parent_settings(given: Record) -> Record:
-    """The preset of the run of --init-from, and the settings that shape its networks."""
-    parent = Path(given["init_from"]).expanduser()
-    theirs = dict(load_agent(parent).args) | {"preset": read_config(parent)["preset"]}
-    wanted = given if given.get("preset") in (None, theirs["preset"]) else dict(with_preset(given))
-    for name in NETWORK_SETTINGS:
-        if wanted.get(name, theirs[name]) != theirs[name]:
-            raise Refusal(f"{flag(name)} is {theirs[name]} in {parent}, and {wanted[name]} here; use the parent's value")
-    return {name: theirs[name] for name in ["preset", *NETWORK_SETTINGS]}
+def new_agent(weights: StateDict, args: Args, **options: Any) -> Agent:
+    """`make_agent`, without drawing from the caller's random numbers."""
+    with torch.random.fork_rng(devices=[]):
+        return make_agent(weights, args, **options)
 
 
-def inherit(networks: Record, args: Args) -> Record:
-    """Starts `networks` from the parent's, and returns a record of it. A task that is new keeps its fresh weights."""
-    parent = Path(str(args.init_from)).expanduser()
-    config, saved = read_config(parent), load_tensors(parent / POLICY)
-    names, parent_names = task_names(args), config["run"]["train_tasks"]
-    places = torch.tensor([(parent_names + names).index(name) for name in names])  # among its entries, followed by ours
-    shared = [name for name in names if name in parent_names]
-    expected = probe(saved, args.model_copy(update={"tasks": parent_names}), shared or parent_names)
-    networks = {name: networks[name] for name in networks if name in saved}
-    for network, state in states_of(networks).items():
-        for key, ours in state.items():
-            if axis := task_axis(network, key, args):
-                dim, first = axis
-                before, entries, after = saved[network][key].tensor_split([first, first + len(parent_names)], dim)
-                entries = torch.cat([entries, ours.narrow(dim, first, len(names))], dim)
-                saved[network][key] = torch.cat([before, entries.index_select(dim, places), after], dim)
-    load_states(networks, saved, f"the networks of {parent} do not fit; list the weights of single tasks in `task_axis`")
-    if shared and not torch.allclose(probe(states_of(networks), args, shared)["actions"], expected["actions"], atol=1e-5):
-        raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
-    record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
-    facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
-    kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
-    return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
+def probe(weights: StateDict, args: Args, names: Sequence[str]) -> Tensors:
+    """Fixed made-up observations, and the policy's actions on them."""
+    shape = (8, 4, observation_size(args))  # steps, rows, numbers
+    history = torch.tensor(np.random.RandomState(0).uniform(0, 0.1, shape))
+    return {"obs": history, "actions": new_agent(weights, args).probe(history, names)}
+
+
+def load_agent(run_dir: str | Path, **options: Any) -> Agent:
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt. `options` go to `make_agent`."""
+    folder = Path(run_dir).expanduser()
+    config = read_config(folder)
+    weights = load_tensors(folder / POLICY)
+    try:
+        settings = {name: config[name] for name in Args.model_fields if name in config and name != "preset"}
+        args = Args(**settings)
+        agent = new_agent(weights, args)
+        if "probe" in weights:
+            actions = agent.probe(weights["probe"]["obs"], task_names(args))
+            if not torch.allclose(actions, weights["probe"]["actions"], atol=1e-5):
+                raise ValueError("its actions differ")
+    except (KeyError, RuntimeError, ValueError, Refusal) as error:
+        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
+    return new_agent(weights, args, **options)  # one that has not played the probe
 
 
 # --- shared: off-policy learning ---
 def updates_due(run: "Run", steps_per_update: float) -> Iterator[None]:
-    """Yields once for each update that the step in flight earns."""
-    steps_after = run.envs.env_steps + run.envs.repeats.sum()
-    for _ in range(int(steps_after // steps_per_update - run.envs.env_steps // steps_per_update)):
+    """Yields once for each update that the actions in flight earn."""
+    steps_before = run.envs.env_steps
+    steps_after = steps_before + int(run.envs.repeats.sum())
+    for _ in range(int(steps_after // steps_per_update - steps_before // steps_per_update)):
         run.poll()
         yield
 
 
+class Chunk(NamedTuple):
+    """A file of the replay buffer: the episodes from `start` up to `end`, counted since the run began."""
+
+    start: int
+    end: int
+    checksum: int | None = None
+
+    def path(self, folder: Path) -> Path:
+        name = "-".join(str(part) for part in self if part is not None)
+        return folder / "replay" / f"{name}.pt"
+
+
 class ReplayFiles:
-    """An `EpisodeStore` on disk: a row of chunks, each written once."""
+    """An `EpisodeStore` on disk, in chunks. A checkpoint writes only those that are new or have changed."""
 
     def __init__(self, store: EpisodeStore) -> None:
         self.store = store
-        self.chunks: list = []  # the ranges of episodes that are on disk
+        self.chunks: list[Chunk] = []  # those of the last checkpoint
 
-    @contextmanager
-    def saving(self, folder: Path, state: Record) -> Iterator[None]:
-        """Writes the new episodes, and lists the chunks in `state`. Once the caller has saved that, it deletes stale ones."""
-        store, oldest = self.store, self.store.count - self.store.capacity
-        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
-        kept = state["replay_chunks"] = [(start, end) for start, end in self.chunks if end > oldest]
-        if first < store.count:
-            episodes = {name: array[store.slots(first, store.count)].cpu() for name, array in store.arrays.items()}
-            save_tensors(folder / f"{first}-{store.count}.pt", {"episodes": episodes})
-            kept.append((first, store.count))
-        yield
-        for start, end in set(self.chunks) - set(kept):
-            (folder / f"{start}-{end}.pt").unlink(missing_ok=True)
-        self.chunks = kept
+    def version(self) -> int:
+        """It rises with every write to the store."""
+        return sum(field._version for field in self.store.stored)
 
-    def load(self, folder: Path, state: Record) -> None:
-        self.chunks = state["replay_chunks"]
-        for start, end in self.chunks:
-            self.store.count = start
-            self.store.add(load_tensors(folder / f"{start}-{end}.pt")["episodes"])
+    def write(self, folder: Path) -> list[tuple]:
+        """Returns the chunks that hold the store now, as plain tuples, since torch.load takes no classes of ours."""
+        store = self.store
+        start = max(store.count - store.capacity, 0)
+        chunks = []
+        for end in [*(chunk.end for chunk in self.chunks), store.count]:
+            if end > start:
+                chunks.append(tuple(self._write_chunk(folder, start, end)))
+                start = end
+        return chunks
+
+    def _write_chunk(self, folder: Path, start: int, end: int) -> Chunk:
+        slots = torch.arange(start, end) % self.store.capacity
+        episodes = {name: field[slots].cpu() for name, field in self.store.stored._asdict().items()}
+        checksum = 0
+        for field in episodes.values():
+            checksum = zlib.crc32(field.numpy(), checksum)
+        chunk = Chunk(start, end, checksum)
+        if chunk not in self.chunks:
+            save_tensors(chunk.path(folder), {"episodes": episodes})
+        return chunk
+
+    def keep_only(self, folder: Path, listed: list[tuple]) -> None:
+        """Call it once the checkpoint that lists these chunks is safely written."""
+        chunks = [Chunk(*fields) for fields in listed]
+        for chunk in set(self.chunks) - set(chunks):
+            chunk.path(folder).unlink(missing_ok=True)
+        self.chunks = chunks
+
+    def load(self, folder: Path, listed: list[tuple]) -> None:
+        self.chunks = [Chunk(*fields) for fields in listed]
+        for chunk in self.chunks:
+            saved = load_tensors(chunk.path(folder))["episodes"]
+            slots = torch.arange(chunk.start, chunk.end) % self.store.capacity
+            for name, field in self.store.stored._asdict().items():
+                field[slots] = saved[name].to(field) if name in saved else 0  # earlier releases saved fewer fields
+            self.store.count = chunk.end
+
+
+# --- shared: no warm start ---
+def parent_settings(given: Json) -> Json:
+    """This script has no --init-from, so a run has no parent."""
+    return {}
+
+
+def inherit(networks: Parts, args: Args) -> Json | None:
+    return None
 
 
 # --- shared: run ---
-def describe_run(run: "Run") -> Record:
-    args, problem = run.args, check_problem(run.args, run.goals["test"] | run.goals["train"])
-    named_apart = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
-    usual = dict(with_preset(args.model_dump(include=named_apart)))
-    versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "metaworld", "mujoco")}
-    code = problem | {"sha256": sha256(SOURCE).hexdigest(), "versions": versions, "from_step": 0}
-    modules = {name: part for name, part in run.networks.items() if isinstance(part, nn.Module)}
+MOST_DEFAULT_WORKERS = 15
+LIBRARIES = ["torch", "numpy", "gymnasium", "metaworld", "mujoco"]  # whose versions a run records
+
+
+def departures(args: Args, free_settings: Set[str]) -> Json:
+    """The settings that change learning, and differ from the preset's."""
+    usual = dict(with_preset(args.model_dump(include=NAMING_SETTINGS)))
+    return {name: value for name, value in args if name not in free_settings and value != usual[name]}
+
+
+def describe_run(run: "Run", networks: Parts) -> Json:
+    """What config.json says under "run". `code` gains an entry whenever other code resumes the run."""
+    args = run.args
+    goals = run.goals
+    problem = check_problem(args, {**goals.test, **goals.train})
+    script_hash = sha256(SOURCE).hexdigest()
+    versions = {name: metadata.version(name) for name in LIBRARIES}
+    all_goals = [*goals.train.values(), *goals.test.values()]
+    modules = {name: part for name, part in networks.items() if isinstance(part, nn.Module)}
     gpu = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else None
-    return problem | {
+    return {
+        **problem,
         "format": RUN_FORMAT,
         "id": os.urandom(16).hex(),
         "script": Path(__file__).name,
-        "script_sha256": code["sha256"],
-        "code": [code],
-        "train_tasks": run.task_names,
-        "test_tasks": list(run.goals["test"]),
-        "goals_sha256": sha256(b"".join(goals for split in run.goals.values() for goals in split.values())).hexdigest(),
-        "departures": {name: value for name, value in args if name not in FREE_SETTINGS and value != usual[name]},
+        "script_sha256": script_hash,
+        "code": [{**problem, "sha256": script_hash, "versions": versions, "from_step": 0}],
+        "train_tasks": list(goals.train),
+        "test_tasks": list(goals.test),
+        "goals_sha256": sha256(b"".join(array.tobytes() for array in all_goals)).hexdigest(),
+        "departures": departures(args, run.free_settings),
         "method": args.model_dump(include=set(METHOD_SETTINGS)),
-        "parent": inherit(run.networks, args) if args.init_from and not has_trained(run.folder) else None,
-        "parameters": {name: sum(map(torch.numel, module.parameters())) for name, module in modules.items()},
+        "parent": None,  # until a warm start
+        "parameters": {name: sum(weight.numel() for weight in module.parameters()) for name, module in modules.items()},
         "versions": versions,
-        "hardware": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "cores": joblib.cpu_count(), "gpu": gpu},
+        "hardware": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "cores": usable_cores(), "gpu": gpu},
     }
 
 
-class Run(ExitStack):
-    """Resumes, evaluates, logs, saves and stops between the rounds that `train` plays."""
+def changed_settings(run: "Run", about: Json) -> set[str]:
+    """The settings that have changed since the run last trained. It refuses a folder that holds another run."""
+    own = own_settings(run.folder)
+    changed = {name: value for name, value in run.args if value != own[name]}
+    may_change = {*run.free_settings, *run.movable_settings}
+    refused = [f"{flag(name)} was {own[name]}, now {changed[name]}" for name in changed if name not in may_change]
+    has_other_goals = read_config(run.folder)["run"]["goals_sha256"] != about["goals_sha256"]
+    if refused or has_other_goals:
+        raise Refusal(f"{run.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
+    return set(changed)
 
-    def __init__(self, args: Args, episodes_per_round: int = 1) -> None:
-        super().__init__()
-        self.args, self.device = args, choose_device(args.device)
-        self.started = self.saved_at = time.monotonic()
-        self.goals, self.task_names = goals_by_split(args), task_names(args)
-        self.num_tasks, self.num_envs = len(self.task_names), len(self.task_names) * args.envs_per_task
-        self.round_steps = self.num_envs * args.episode_length * episodes_per_round
-        name = re.sub(r"[^\w .,=+-]", "_", f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}")
-        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        self.seconds = dict.fromkeys(["simulation", "learning", "evaluation", "checkpoints"], 0.0)
-        self.env_steps = self.stop_signal = 0
-        self.evals: list[Record] = []
-        self.row: Record = {}
-        self.rng = np.random.default_rng(args.seed)
-        torch.manual_seed(args.seed)
-        torch.set_num_threads(args.torch_threads)
 
-    def keep(self, replay: Any = None, **parts: Any) -> None:
-        """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
-        self.replay, self.parts = replay, parts
-        for name, part in parts.items():
-            if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
-                raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
+def add_history(about: Json, folder: Path, env_steps: int) -> None:
+    """Gives `about` the identity of the run that resumes in `folder`, and notes it if other code takes over."""
+    earlier = read_config(folder)["run"]
+    our_code = about["code"][0]
+    for key in ("id", "script", "code", "parent", "versions"):
+        about[key] = earlier.get(key)
+    if {**earlier["code"][-1], "from_step": 0} != our_code:
+        print(f"This script, its environment or a library differs from what trained {folder}.", file=sys.stderr)
+        about["code"].append({**our_code, "from_step": env_steps})
 
-    def rounds(self, **networks: nn.Module | Tensors) -> Iterator[VectorEnv]:
-        """Yields the environments once for each round. `networks` go to policy.pt, `make_agent` and --init-from."""
-        args, self.networks = self.args, networks
-        if self._open():
-            while self.env_steps < args.total_timesteps:
-                last_evaluation = self.evals[-1]["env_steps"] if self.evals else 0
-                if args.eval_every and self.env_steps // args.eval_every > last_evaluation // args.eval_every:
-                    self._evaluate(args.eval_goals)
-                self.row, self.envs.env_steps, self.envs.waited_seconds = {}, self.env_steps, 0.0
-                np.random.seed([args.seed, self.env_steps % 2**32])  # for a learner that draws from it
-                started = time.monotonic()
-                yield self.envs
-                self._end_round(time.monotonic() - started)
-            self._save()
-            self._evaluate(args.final_eval_goals)
-            self.bar.close()
-            write_json(self.folder / RESULT, self.evals[-1] | {"seconds": self.seconds})
-        self.result = read_json(self.folder / RESULT)
-        for task, success in [*self.result["by_task"].items(), ("mean", self.result["success"])]:
-            print(f"{task:<30}{success:>8.1%}")
-        print(f"{self.folder} is finished after {self.result['env_steps']:,} steps. Protocol: {self.result['protocol']}")
 
-    def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
-        args, self.tasks = self.args, [self.task_names[task] for task in task_ids]
-        if not same_goals and args.train_goals == "fresh":
-            stream = np.random.RandomState(self.rng.integers(2**32))
-            self.row_goals = [draw_goals(training_env, task, args, stream, 1)[0] for task in self.tasks]
-        elif not same_goals:
-            goal_ids = self.rng.integers(int(args.train_goals), size=len(task_ids))
-            self.row_goals = [self.goals["train"][task][goal] for task, goal in zip(self.tasks, goal_ids, strict=True)]
-        seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(task_ids)).tolist()
-        starts = list(zip(self.tasks, self.row_goals, seeds, strict=True))
-        return self.envs.start(starts, args.episode_length, args.action_repeat, training=True)
+@contextmanager
+def tracking(args: Args, folder: Path, config: Json) -> Iterator[Any]:
+    """A run in Weights & Biases: the caller's, which stays open, or else our own."""
+    import wandb
 
-    def log(self, row: Record) -> None:
-        self.row |= row
+    if wandb.run is not None:
+        wandb.run.config.setdefaults(config)
+        yield wandb.run
+        return
+    tracker = wandb.init(
+        project=args.wandb_project_name,
+        entity=args.wandb_entity,
+        name=f"{args.exp_name}__{args.seed}",
+        group=os.environ.get("WANDB_RUN_GROUP", f"{args.benchmark}__{args.exp_name}"),
+        id=config["run"]["id"],
+        resume="allow",
+        config=config,
+        dir=folder,
+    )
+    exit_code = 0  # also after a signal, which is no crash
+    try:
+        yield tracker
+    except Exception:
+        exit_code = 1
+        raise
+    finally:
+        tracker.finish(exit_code)
 
-    def write_metrics(self, row: Record) -> None:
-        for tag, value in row.items():
-            self.writer.add_scalar(tag, value, self.env_steps)
-        if self.args.track:
-            self.tracker.log(row | {"global_step": self.env_steps})
 
-    def poll(self) -> None:
-        """If a signal has come, saves the state from the start of this round, and exits. Long work should call it often."""
-        if self.stop_signal:
-            self._save()
-            self.bar.close()
-            print("To resume:\n ", shlex.join(sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.folder)])))
-            sys.exit(128 + self.stop_signal)
+class Logger:
+    """A progress bar, TensorBoard, and Weights & Biases if there is a `tracker`. `cleanup` closes them."""
 
-    def score(self, agent: Agent, num_goals: int) -> Record:
-        return evaluate(agent, self.envs, self.goals["train"], num_goals, self.args.eval_episode_length)
-
-    def _open(self) -> bool:
-        """Makes every check, and only then writes. Returns whether there is work to do."""
-        args, folder, about = self.args, self.folder, describe_run(self)
-        config = args.model_dump(mode="json") | {"config": None, "run_dir": None, "run": about}
-        spare_cores = min(joblib.cpu_count() - args.torch_threads, self.num_envs, 15)
-        workers = spare_cores if args.num_workers is None else args.num_workers
-        self.envs = self.enter_context(closing(VectorEnv(Simulator(make_env, training_env, args), workers, self.poll)))
-        self._lock()
-        if has_trained(folder) and not self._resume(about):
-            return False
-        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
-        if args.track:
-            import wandb
-
-            ids: Record = dict(project=args.wandb_project_name, entity=args.wandb_entity, name=f"{args.exp_name}__{args.seed}")
-            ids["group"] = os.environ.get("WANDB_RUN_GROUP", f"{args.benchmark}__{args.exp_name}")
-            self.tracker = self.enter_context(wandb.init(**ids, id=about["id"], resume="allow", config=config, dir=folder))
-            self.tracker.define_metric("*", step_metric="global_step")
-        for number in STOP_SIGNALS:
-            previous = signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
-            self.callback(signal.signal, number, previous)
-        self._write_first_files(config)
-        print(f"Training {folder} from step {self.env_steps:,} on {self.device}, {len(self.envs.workers)} workers", flush=True)
+    def __init__(self, args: Args, folder: Path, env_steps: int, tracker: Any, cleanup: ExitStack) -> None:
+        self.tracker = tracker
+        self.tracked_tags: set[str] = set()
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
-        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, mininterval=interval))
-        self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.env_steps))  # hides rows past the checkpoint
-        self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), self.env_steps)
-        self.write_metrics(self.row)
-        self._mark()
-        return True
+        self.bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=env_steps, mininterval=interval))
+        self.writer = cleanup.enter_context(SummaryWriter(folder, purge_step=env_steps))  # hides rows past the checkpoint
+        self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), env_steps)
 
-    def _lock(self) -> None:
-        theirs = [name for name in RUN_FILES if (self.folder / name).exists()]
-        if theirs and CONFIG not in theirs:
-            raise Refusal(f"{self.folder} is not a run, and its {theirs[0]} would be overwritten; choose another --run-dir")
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False))
-        except OSError as error:
-            if isinstance(error, filelock.Timeout) or not os.access(self.folder, os.W_OK):
-                raise Refusal(f"{self.folder} is in use or unwritable ({error}); choose another --run-dir") from None
-            print(f"The file system of {self.folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
+    def write(self, metrics: dict[str, float], env_steps: int) -> None:
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value, env_steps)
+        if self.tracker is not None:
+            for tag in metrics.keys() - self.tracked_tags:  # one by one, which leaves the caller's own metrics alone
+                self.tracker.define_metric(tag, step_metric="global_step")
+                self.tracked_tags.add(tag)
+            self.tracker.log({**metrics, "global_step": env_steps})
+        self.bar.update(min(env_steps, self.bar.total) - self.bar.n)
 
-    def _resume(self, about: Record) -> bool:
-        """Restores the folder's run, and adds its history to `about`. Returns whether there is work to do."""
-        own, old = own_settings(self.folder), read_config(self.folder)["run"]
-        changed = {name: f"{flag(name)} was {own[name]}, now {value}" for name, value in self.args if value != own[name]}
-        refused = [change for name, change in changed.items() if name not in FREE_SETTINGS]
-        if refused or old["goals_sha256"] != about["goals_sha256"]:
-            raise Refusal(f"{self.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
-        with suppress(Refusal):  # without a whole policy, it finishes again from the checkpoint
-            if read_json(self.folder / RESULT) and load_tensors(self.folder / POLICY) and not changed.keys() & RESULT_SETTINGS:
-                return False
-        saved = load_tensors(self.folder / CHECKPOINT)
-        self.env_steps, self.evals, self.row = saved["env_steps"], saved["evals"], saved["last_row"]
-        self.seconds, state = saved["seconds"], saved["state"]
-        self.started -= saved["wall_seconds"]
-        if self.args.total_timesteps <= self.env_steps - self.round_steps:
-            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; earlier results are in its finished-*")
-        load_states(self.parts, state, f"the checkpoint does not fit this script; use benchmark/upgrade.py, or its {SCRIPT}")
-        if self.replay:
-            self.replay.load(self.folder / "replay", state)
-        self.rng.bit_generator.state = state["random"]["numpy"]
-        torch.set_rng_state(state["random"]["torch"])
-        if self.device.type == "cuda" and state["random"]["cuda"] is not None:
-            torch.cuda.set_rng_state(state["random"]["cuda"], self.device)
-        code = about["code"][0]
-        about |= {key: old.get(key) for key in ("id", "script", "code", "parent", "versions")}
-        if old["code"][-1] | {"from_step": 0} != code:
-            print(f"This script, its environment or a library differs from what trained {self.folder}.", file=sys.stderr)
-            about["code"].append(code | {"from_step": self.env_steps})
-        return True
-
-    def _write_first_files(self, config: Record) -> None:
-        """A finished result is set aside with its policy, and so is a script that differs from this one."""
-        files = {name: (self.folder / name).read_bytes() for name in RUN_FILES[:-1] if (self.folder / name).exists()}
-        if RESULT in files:
-            kept = self.folder / f"finished-{self.env_steps}-{sha256(files[RESULT]).hexdigest():.8}"
-            for name, content in files.items():
-                write_atomically(kept / name, content)
-            (self.folder / RESULT).unlink()
-        if files.get(SCRIPT, SOURCE) != SOURCE:
-            write_atomically(self.folder / f"script-{sha256(files[SCRIPT]).hexdigest():.8}.py", files[SCRIPT])
-        write_json(self.folder / CONFIG, config)
-        write_atomically(self.folder / SCRIPT, SOURCE)
-        write_json(self.folder / EVALS, *self.evals, indent=None)
-
-    def _end_round(self, seconds: float) -> None:
-        envs, tasks = self.envs, np.array(self.tasks)
-        self.env_steps = envs.env_steps
-        self.seconds["simulation"] += envs.waited_seconds
-        self.seconds["learning"] += seconds - envs.waited_seconds
-        row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
-        row |= {f"success/{task}": envs.solved[tasks == task].mean() for task in tasks}
-        row |= {f"return/{task}": envs.returns[tasks == task].mean() for task in tasks}
-        row |= {f"time/{part}": total for part, total in self.seconds.items()}
-        row["charts/SPS"] = self.env_steps / (self.seconds["simulation"] + self.seconds["learning"])
-        row["charts/simulation_SPS"] = envs.steps.sum() / envs.simulated_seconds
-        self.row = {tag: float(value) for tag, value in (row | self.row).items()}
-        started = time.monotonic()
-        self._mark()
-        weights = [weight for state in self.weights.values() for weight in state.values()]
-        if not all(map(math.isfinite, self.row.values())) or not all(weight.isfinite().all() for weight in weights):
-            raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
-        self.write_metrics(self.row)
-        self.bar.update(min(self.env_steps, self.bar.total) - self.bar.n)
-        if started - self.saved_at >= self.args.checkpoint_seconds:
-            self._save()
-        self.seconds["checkpoints"] += time.monotonic() - started
-
-    def _evaluate(self, num_goals: int) -> None:
-        started = time.monotonic()
-        scores = self.score(new_agent(self.weights, self.args), num_goals)
-        self.seconds["evaluation"] += time.monotonic() - started
-        self.evals.append({"env_steps": self.env_steps, "wall_seconds": round(time.monotonic() - self.started, 1)} | scores)
-        write_json(self.folder / EVALS, *self.evals, indent=None)
-        self.write_metrics({"eval/success": scores["success"], "eval/episodic_return": scores["return"]})
-        self.write_metrics({f"eval_success/{task}": value for task, value in scores["by_task"].items()})
-        self.write_metrics({f"eval_return/{task}": value for task, value in scores["return_by_task"].items()})
+    def write_scores(self, scores: Json, env_steps: int) -> None:
+        self.write({"eval/success": scores["success"], "eval/episodic_return": scores["return"]}, env_steps)
+        self.write({f"eval_success/{task}": value for task, value in scores["by_task"].items()}, env_steps)
+        self.write({f"eval_return/{task}": value for task, value in scores["return_by_task"].items()}, env_steps)
         self.bar.set_postfix_str(f"success {scores['success']:.1%}")
 
-    def _mark(self) -> None:
-        """Copies the state between two rounds, so that a signal can save it without waiting for the next."""
-        state, self.weights = states_of(self.parts), states_of(self.networks)
-        cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        self.marked: Record = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
+    def warn(self, text: str) -> None:
+        self.bar.write(text, sys.stderr)
 
-    def _save(self) -> None:
-        self.writer.flush()
-        times = {"seconds": self.seconds, "wall_seconds": time.monotonic() - self.started}
-        with self.replay.saving(self.folder / "replay", self.marked["state"]) if self.replay else ExitStack():
-            save_tensors(self.folder / CHECKPOINT, self.marked | times)
-        save_tensors(self.folder / POLICY, self.weights | {"probe": probe(self.weights, self.args, self.task_names)})
+
+@dataclasses.dataclass
+class Seconds:
+    """Where a run's time has gone."""
+
+    simulation: float = 0.0
+    learning: float = 0.0
+    evaluation: float = 0.0
+    checkpoints: float = 0.0
+
+
+class Snapshot(NamedTuple):
+    """A copy of a run between two iterations, so that a signal can save it without waiting for the next."""
+
+    env_steps: int
+    metrics: dict[str, float]  # of the iteration before
+    state: StateDict  # for checkpoint.pt
+    weights: StateDict  # for policy.pt
+    replay_version: int  # the replay buffer is too large to copy
+
+
+class Checkpoints:
+    """Saves a run to checkpoint.pt, policy.pt and replay/, and restores it."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.parts: Parts = {}  # for checkpoint.pt
+        self.networks: Parts = {}  # for policy.pt
+        self.replay: Any = None  # an off-policy script's ReplayFiles
+        self.snapshot = Snapshot(env_steps=0, metrics={}, state={}, weights={}, replay_version=0)
         self.saved_at = time.monotonic()
+
+    def take_snapshot(self) -> None:
+        run = self.run
+        state = states_of(self.parts)
+        cuda_rng = torch.cuda.get_rng_state(run.device) if run.device.type == "cuda" else None
+        state["random"] = {"numpy": run.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda_rng}
+        self.snapshot = Snapshot(run.env_steps, run.metrics_before, state, states_of(self.networks), self._replay_version())
+
+    def _replay_version(self) -> int:
+        return 0 if self.replay is None else self.replay.version()
+
+    def can_save(self) -> bool:
+        """False from a write to the replay buffer until the next snapshot, since the two would not fit together."""
+        return self._replay_version() == self.snapshot.replay_version
+
+    def save(self) -> None:
+        """Writes the snapshot. In this order, a crash at any point leaves a checkpoint that has all its replay chunks."""
+        run = self.run
+        state = self.snapshot.state
+        run.logger.writer.flush()
+        if self.replay is not None:
+            state["replay_chunks"] = self.replay.write(run.folder)
+        checkpoint = {
+            "env_steps": self.snapshot.env_steps,
+            "evals": run.evals,
+            "last_row": self.snapshot.metrics,
+            "state": state,
+            "seconds": dataclasses.asdict(run.seconds),
+            "wall_seconds": time.monotonic() - run.started,
+        }
+        save_tensors(run.folder / CHECKPOINT, checkpoint)
+        if self.replay is not None:
+            self.replay.keep_only(run.folder, state["replay_chunks"])
+        self.save_policy(run.folder)
+        self.saved_at = time.monotonic()
+
+    def save_policy(self, folder: Path) -> None:
+        weights = self.snapshot.weights
+        save_tensors(folder / POLICY, {**weights, "probe": probe(weights, self.run.args, self.run.task_names)})
+
+    def load(self) -> StateDict:
+        """Restores the parts, the replay buffer and the random numbers, and returns the content of checkpoint.pt."""
+        folder = self.run.folder
+        saved = load_tensors(folder / CHECKPOINT)
+        state = saved["state"]
+        load_states(self.parts, state, f"the checkpoint does not fit this script; resume with {own_script(folder)}")
+        if self.replay is not None:
+            self.replay.load(folder, state["replay_chunks"])
+        self.restore_random_numbers(state)
+        return saved
+
+    def restore_random_numbers(self, state: StateDict) -> None:
+        run = self.run
+        run.rng.bit_generator.state = state["random"]["numpy"]
+        torch.set_rng_state(state["random"]["torch"])
+        if run.device.type == "cuda" and state["random"]["cuda"] is not None:
+            torch.cuda.set_rng_state(state["random"]["cuda"], run.device)
+
+
+class Evaluator:
+    """Scores the snapshot's policy, and reports it: to evals.jsonl, the logs, --save-every and `on_evaluation`."""
+
+    def __init__(self, run: "Run", score: Callable[["Run", Any, int], Json], callback: Callable[[Json], object] | None):
+        self.run = run
+        self.score = score
+        self.callback = callback
+
+    def is_due(self) -> bool:
+        return self._has_passed(self.run.args.eval_every) or self._has_passed(self.run.args.save_every)
+
+    def _has_passed(self, every: int) -> bool:
+        """Whether training has passed a multiple of `every` steps since the last evaluation."""
+        run = self.run
+        last_evaluation = run.evals[-1]["env_steps"] if run.evals else 0
+        return every > 0 and run.env_steps // every > last_evaluation // every
+
+    def evaluate(self, is_final: bool) -> None:
+        run = self.run
+        args = run.args
+        keeps_policy = self._has_passed(args.save_every)
+        with run.evaluating():
+            agent = new_agent(run.checkpoints.snapshot.weights, args)
+            scores = self.score(run, agent, args.final_eval_goals if is_final else args.eval_goals)
+        line = {"env_steps": run.env_steps, "wall_seconds": round(time.monotonic() - run.started, 1), **scores}
+        run.evals.append(line)
+        write_json_lines(run.folder / EVALS, run.evals)
+        run.logger.write_scores(scores, run.env_steps)
+
+        result = {**line, "seconds": dataclasses.asdict(run.seconds)}
+        if keeps_policy:
+            self._keep_policy(result)
+        if is_final:
+            write_json(run.folder / RESULT, result)
+        self._call_back(line, is_final)
+
+    def _keep_policy(self, result: Json) -> None:
+        """Writes a small run folder, which the tools open like any other."""
+        run = self.run
+        kept = run.folder / f"step-{run.env_steps}"
+        for name in (CONFIG, SCRIPT, EVALS):
+            write_atomically(kept / name, (run.folder / name).read_bytes())
+        run.checkpoints.save_policy(kept)
+        write_json(kept / RESULT, result)
+
+    def _call_back(self, line: Json, is_final: bool) -> None:
+        """The callback cannot change the run. If it raises, as pruning does, the run resumes from here."""
+        if self.callback is None:
+            return
+        checkpoints = self.run.checkpoints
+        try:
+            self.callback(copy.deepcopy(line))
+        except BaseException:
+            if not is_final:
+                checkpoints.save()
+            raise
+        checkpoints.restore_random_numbers(checkpoints.snapshot.state)
+
+
+@contextmanager
+def seeded_process(args: Args) -> Iterator[None]:
+    """Lends a run the process's random numbers and torch threads, and then gives the caller's back."""
+    lock = vars(sys).setdefault("cleanmeta_training", threading.Lock())  # on `sys`, since scripts share no module
+    if not lock.acquire(blocking=False):
+        raise Refusal("another run is training in this process, and the two would share random numbers; use a process each")
+    with ExitStack() as cleanup:
+        cleanup.callback(lock.release)
+        cleanup.callback(np.random.set_state, np.random.get_state())
+        cleanup.callback(torch.set_rng_state, torch.get_rng_state())
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.manual_seed(args.seed)
+        torch.set_num_threads(args.torch_threads)
+        yield
+
+
+class Stopped(SystemExit):
+    """A signal has stopped the run in `folder`, which is saved."""
+
+    def __init__(self, folder: Path, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.folder = folder
+
+
+class Run:
+    """Resumes, evaluates, logs, saves and stops between the iterations that `train` plays.
+
+    Within `with Run(args) as run`, build the networks, call `keep`, and then loop over `rounds`.
+    """
+
+    # `rounds` sets these three, once it knows that the run may begin.
+    envs: VectorEnv
+    eval_envs: VectorEnv  # on the same workers, but its steps do not count
+    logger: Logger
+
+    def __init__(
+        self,
+        args: Args,
+        on_evaluation: Callable[[Json], object] | None = None,  # gets each line of evals.jsonl
+        episodes_per_round: int = 1,  # that each environment plays in an iteration
+        num_envs: int | None = None,  # by default --envs-per-task for each task
+        score: Callable[["Run", Any, int], Json] = score_agent,  # of an agent, on that many goals of each task
+        learns_while_playing: bool = False,
+        free_settings: Set[str] = FREE_SETTINGS,  # may change on resuming
+        movable_settings: Set[str] = frozenset(),  # may too, but count as departures
+    ) -> None:
+        self.args = args
+        self.learns_while_playing = learns_while_playing
+        self.free_settings = free_settings
+        self.movable_settings = movable_settings
+        self.device = choose_device(args.device)
+        self.started = time.monotonic()
+        default_name = f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}"
+        default_name = re.sub(r"[^\w .,=+-]", "_", default_name)
+        self.folder = Path(args.run_dir or f"runs/{default_name}").expanduser()
+
+        self.goals = goals_by_split(args)
+        self.task_names = task_names(args)
+        self.parent_tasks: list[str] = []  # those that the parent of a warm start trained on
+        self.num_tasks = len(self.task_names)
+        self.num_envs = num_envs or self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * episodes_per_round  # in an iteration
+
+        self.rng = np.random.default_rng(args.seed)
+        self.env_steps = 0  # at the end of the last iteration
+        self.evals: list[Json] = []
+        self.seconds = Seconds()
+        self.starts: list[Start] = []  # of the latest training episodes
+        self.metrics: dict[str, float] = {}  # of this iteration
+        self.metrics_before: dict[str, float] = {}  # of the last one
+        self.stop_signal = 0
+
+        self.checkpoints = Checkpoints(self)
+        self.evaluator = Evaluator(self, score, on_evaluation)
+        self.cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        self.cleanup.enter_context(seeded_process(self.args))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.cleanup.__exit__(*error)
+
+    # What `train` calls
+
+    def keep(self, replay: Any = None, **parts: nn.Module | torch.optim.Optimizer | Tensors) -> None:
+        """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
+        for name, part in parts.items():
+            is_tensors = isinstance(part, dict) and all(map(torch.is_tensor, part.values()))
+            if not is_tensors and not hasattr(part, "load_state_dict"):
+                raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
+        self.checkpoints.parts = parts
+        self.checkpoints.replay = replay
+
+    def rounds(self, **networks: nn.Module | Tensors) -> Iterator[VectorEnv]:
+        """Yields the environments once for each iteration, until the budget is spent. Then it scores the final policy.
+
+        `networks` go to policy.pt, and from there to `make_agent`. A resumed run or a warm start first replaces them.
+        """
+        has_work_left = self._begin(dict(networks))
+        if has_work_left:
+            while self.env_steps < self.args.total_timesteps:
+                if self.evaluator.is_due():
+                    self.evaluator.evaluate(is_final=False)
+                with self._iteration():
+                    yield self.envs
+            self.checkpoints.save()
+            self.evaluator.evaluate(is_final=True)
+            self.logger.bar.close()
+        self._print_result()
+
+    def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
+        """Begins a training episode of each task, and returns the first observations."""
+        args = self.args
+        tasks = [self.task_names[task_id] for task_id in task_ids]
+        if same_goals:
+            goals = [start.goal for start in self.starts]
+        elif args.train_goals == "fresh":
+            stream = np.random.RandomState(self.rng.integers(2**32))
+            goals = [draw_goals(training_env, task, args, stream, count=1)[0] for task in tasks]
+        else:
+            goal_ids = self.rng.integers(args.train_goals, size=len(tasks))
+            goals = [self.goals.train[task][goal_id] for task, goal_id in zip(tasks, goal_ids, strict=True)]
+        seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(tasks)).tolist()
+        self.starts = [Start(task, goal, seed) for task, goal, seed in zip(tasks, goals, seeds, strict=True)]
+        return self.envs.start(self.starts, args.episode_length, args.action_repeat, training=True)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        """Numbers, or tensors of one. They are written when the iteration ends."""
+        self.metrics.update(metrics)
+
+    def poll(self) -> None:
+        """If a signal has come, saves the state from the start of this iteration, and exits. Call it often in long work."""
+        if self.stop_signal and self.checkpoints.can_save():
+            self.checkpoints.save()
+            raise Stopped(self.folder, self.stop_signal)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Counts the time as evaluation, also within an iteration."""
+        started = time.monotonic()
+        yield
+        self.seconds.evaluation += time.monotonic() - started
+
+    @property
+    def result(self) -> Json:
+        return read_json(self.folder / RESULT)
+
+    # Beginning and resuming
+
+    def _begin(self, networks: Parts) -> bool:
+        """Resumes or warm starts, makes every check, and only then writes. Returns whether there is work left."""
+        self.checkpoints.networks = networks
+        about = describe_run(self, networks)
+        if not has_trained(self.folder):
+            about["parent"] = inherit(networks, self.args)
+        self._start_workers()  # before the lock, which forked workers would inherit
+        lock_folder(self.folder, self.cleanup)
+        if has_trained(self.folder):
+            changed = changed_settings(self, about)
+            if has_whole_result(self.folder) and not changed & RESULT_SETTINGS:
+                return False
+            self._resume()
+            add_history(about, self.folder, self.env_steps)
+        if about["parent"]:
+            self.parent_tasks = about["parent"]["train_tasks"]
+        self._start_writing({**self.args.model_dump(mode="json"), "config": None, "run_dir": None, "run": about})
+        return True
+
+    def _start_workers(self) -> None:
+        args = self.args
+        num_workers = args.num_workers
+        if num_workers is None:
+            spare_cores = max(usable_cores() - args.torch_threads, 0)
+            num_workers = min(spare_cores, self.num_envs, MOST_DEFAULT_WORKERS)
+        workers = Workers(Simulator(make_env, training_env, args), num_workers, self.learns_while_playing, self.poll)
+        self.cleanup.callback(workers.close)
+        self.envs = VectorEnv(workers)
+        self.eval_envs = VectorEnv(workers)
+
+    def _resume(self) -> None:
+        saved = self.checkpoints.load()
+        self.env_steps = saved["env_steps"]
+        self.envs.env_steps = self.env_steps
+        self.evals = saved["evals"]
+        self.metrics_before = saved["last_row"]
+        self.seconds = Seconds(**saved["seconds"])
+        self.started -= saved["wall_seconds"]
+        if self.args.total_timesteps <= self.env_steps - self.round_steps:
+            remedy = "raise --total-timesteps to that. Any earlier results are in its finished-*"
+            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; {remedy}")
+
+    def _start_writing(self, config: Json) -> None:
+        """Takes over the stop signals, writes the first files, and opens the logs."""
+        tracker = None
+        if self.args.track:
+            tracker = self.cleanup.enter_context(tracking(self.args, self.folder, config))
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in STOP_SIGNALS:
+                previous_handler = signal.signal(number, self._note_signal)
+                self.cleanup.callback(signal.signal, number, previous_handler)
+        set_aside_earlier_work(self.folder, self.env_steps)
+        write_json(self.folder / CONFIG, config)
+        write_atomically(self.folder / SCRIPT, SOURCE)
+        write_json_lines(self.folder / EVALS, self.evals)
+        workers = len(self.envs.workers.processes)
+        print(f"Training {self.folder} from step {self.env_steps:,} on {self.device}, {workers} workers", flush=True)
+        self.logger = Logger(self.args, self.folder, self.env_steps, tracker, self.cleanup)
+        self.logger.write(self.metrics_before, self.env_steps)
+        self.checkpoints.take_snapshot()
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        self.stop_signal = number
+
+    # Around an iteration
+
+    @contextmanager
+    def _iteration(self) -> Iterator[None]:
+        self.poll()
+        self.metrics = {}
+        self.envs.waited_seconds = 0.0
+        np.random.seed([self.args.seed, self.env_steps % 2**32])  # for a learner that draws from it
+        started = time.monotonic()
+        evaluation_before = self.seconds.evaluation
+        yield
+        evaluation_within = self.seconds.evaluation - evaluation_before
+        self.seconds.simulation += self.envs.waited_seconds
+        self.seconds.learning += time.monotonic() - started - self.envs.waited_seconds - evaluation_within
+        self.env_steps = self.envs.env_steps
+        metrics = {**self._episode_metrics(), **self.metrics}
+        self.metrics_before = {tag: float(value) for tag, value in metrics.items()}
+        self._log_and_save()
+
+    def _episode_metrics(self) -> dict[str, float]:
+        """What every script logs about the episodes that it has just played."""
+        envs = self.envs
+        metrics = {
+            "charts/success": envs.solved.mean(),
+            "charts/episodic_return": envs.returns.mean(),
+            "charts/SPS": self.env_steps / (self.seconds.simulation + self.seconds.learning),
+            "charts/simulation_SPS": envs.steps.sum() / envs.cpu_seconds,
+        }
+        tasks = np.array([start.task for start in self.starts])
+        for task in np.unique(tasks):
+            metrics[f"success/{task}"] = envs.solved[tasks == task].mean()
+            metrics[f"return/{task}"] = envs.returns[tasks == task].mean()
+        for part, total in dataclasses.asdict(self.seconds).items():
+            metrics[f"time/{part}"] = total
+        return metrics
+
+    def _log_and_save(self) -> None:
+        started = time.monotonic()
+        self.checkpoints.take_snapshot()
+        self._check_finite(self.checkpoints.snapshot)
+        self.logger.write(self.metrics_before, self.env_steps)
+        if started - self.checkpoints.saved_at >= self.args.checkpoint_seconds:
+            self.checkpoints.save()
+        self.seconds.checkpoints += time.monotonic() - started
+
+    def _check_finite(self, snapshot: Snapshot) -> None:
+        weights = [weight for state in snapshot.weights.values() for weight in state.values()]
+        has_finite_weights = all(weight.isfinite().all() for weight in weights)
+        has_finite_metrics = all(math.isfinite(value) for value in snapshot.metrics.values())
+        if not (has_finite_weights and has_finite_metrics):
+            raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
+
+    def _print_result(self) -> None:
+        result = self.result
+        for task, success in [*result["by_task"].items(), ("mean", result["success"])]:
+            print(f"{task:<30}{success:>8.1%}")
+        print(f"{self.folder} is finished after {result['env_steps']:,} steps. Protocol: {result['protocol']}")
+
+
+def report_thread_error(error: threading.ExceptHookArgs) -> None:
+    """TensorBoard's thread hands its write errors to ours, so one report is enough."""
+    if not isinstance(error.exc_value, OSError):
+        threading.__excepthook__(error)
+
+
+def fail(message: object, exit_code: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(exit_code)
+
+
+def print_how_to_resume(folder: Path, args: Args) -> None:
+    command = list(sys.orig_argv)
+    if not args.run_dir:
+        command += ["--run-dir", str(folder)]
+    print("To resume:\n ", shlex.join(command))
 
 
 def main() -> None:
-    # TensorBoard's thread hands its write errors to ours, so one report is enough.
-    threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
+    """Bad input exits with 2 and a fault during training with 1, each with one message. A bug keeps its traceback."""
+    threading.excepthook = report_thread_error
     try:
-        train(parse_args())
-    except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("allocate memory|CUDA|CxxCompiler", str(error)):
-            raise
-        remedy = "; try smaller sizes, --device cpu, or --no-compile" if isinstance(error, MemoryError | RuntimeError) else ""
-        print(f"error: {error}{remedy}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, FloatingPointError | OSError) else 2)
+        args = parse_args()
+        train(args)
+    except Stopped as stop:
+        print_how_to_resume(stop.folder, args)
+        raise
+    except KeyboardInterrupt:  # before training began
+        sys.exit(128 + signal.SIGINT)
+    except (Refusal, ImportError) as error:
+        fail(error, exit_code=2)
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        if is_out_of_memory(error):
+            fail(f"out of memory ({first_line}); try smaller sizes, or fewer environments or workers", exit_code=2)
+        if "CxxCompiler" in str(error):
+            fail(f"--compile needs a C++ compiler ({first_line}); install one, or use --no-compile", exit_code=2)
+        if isinstance(error, FloatingPointError | OSError):
+            fail(error, exit_code=1)
+        raise
 
 
 if __name__ == "__main__":
