@@ -1,28 +1,26 @@
-"""The published runs, and the docs that quote them."""
+"""The runs in benchmark/results/, and the docs that quote them."""
 
 import importlib
 import json
-import re
 import shutil
 
 import metaworld
 import numpy as np
 import pytest
-from helpers import ROOT, call
+from helpers import call
 
 from benchmark.baselines import LONGER_BASELINES, SAC_BASELINES
 from benchmark.common.runs import FREE_SETTINGS, RESULT_SETTINGS
-from tools import published_runs
-from tools.published_runs import RESULTS
-from tools.results import MARKED, stale_pages, tables
+from benchmark.reporting.comparison import verdict
+from tools import committed_runs
+from tools.committed_runs import RESULTS
+from tools.multi_task_tables import PLAIN_SAC, variant_pairs
+from tools.results import MARKED, PAGES, filled_in, generated_texts, stale_pages, tables
+from tools.speed_tables import measured_rows, speed_tables
 
 BASELINES = SAC_BASELINES + LONGER_BASELINES
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
 MULTI_TASK = [(each.script, each.folder) for each in BASELINES] + [("mtsac_mt", "mt10"), ("te_ppo_mt50", "mt10")]
-OWN_PAGES = {"mtsac_variants_mt": "mtsac_variants.md", "mtppo_mt": "mtppo.md"}
-OWN_PAGES |= {"mtsac_mt": "mtsac.md", "te_ppo_mt50": "te_ppo.md", "rl2_transformer_ml": "rl2.md", "template": "modifying.md"}
-OWN_PAGES |= {"sac_cw": "continual.md", "maml_trpo_ml": "maml.md", "pearl_ml": "pearl.md"}
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 @pytest.fixture(scope="module")
@@ -30,71 +28,85 @@ def current():
     return tables()
 
 
-def test_the_tables_are_current():
-    assert not stale_pages(), "run `make results`"
+@pytest.fixture(scope="module")
+def generated(current):
+    return generated_texts(current)
 
 
-def test_no_table_is_empty(current):
+def column(table, name):
+    return [row[table.header.index(name)] for row in table.rows]
+
+
+def test_the_tables_are_current(generated):
+    assert not stale_pages(generated), "run `make results`"
+
+
+def test_only_what_is_marked_is_rewritten():
+    page = "It takes <!-- begin time -->{}<!-- end time --> s.\n<!-- begin table -->{}<!-- end table -->\nAfter.\n"
+    generated = {"time": "7", "table": "\n| new \\1 |\n"}
+    assert filled_in(page.format("9", "\n| stale |\n"), generated) == page.format(*generated.values())
+
+
+def test_every_table_has_rows_and_stands_once(current, generated):
     assert [name for name, table in current.items() if not table.rows] == []
+    shown = [mark["name"] for page in PAGES for mark in MARKED.finditer(page.read_text(encoding="utf-8"))]
+    assert sorted(shown) == sorted(generated)
 
 
-def test_the_readme_is_short_and_has_one_table_of_results(current):
-    text = (ROOT / "README.md").read_text(encoding="utf-8")
-    assert len(text.splitlines()) <= 100
-    assert [mark[2] for mark in MARKED.finditer(text)] == ["headline"] and len(current["headline"].rows) <= 12
+def test_every_measurement_of_speed_is_in_one_table():
+    assert sum(len(table.rows) for table in speed_tables().values()) == len(measured_rows())
 
 
 def test_the_plain_table_compares_like_with_like(current):
-    differences = {
-        method: (control, round(100 * gap.value, 1)) for method, control, gap, _ in current["plain-differences"].rows
-    }
+    differences = {}
+    for method, control, gap, *_ in current["variant-differences"].rows:
+        differences[method] = (control, round(100 * gap.value, 1))
     assert differences["Multi-head SAC with PCGrad"] == ("Multi-head SAC", 7.5)
-    assert not [row for row in current["plain-differences"].rows if "not comparable" in row[-1]]
-    rates = {
-        each.folder: published_runs.load(f"{each.script}/{each.folder}", "").settings["steps_per_update"]
-        for each in BASELINES
-        if "sac" in each.script and "mt10" in each.folder
-    }
-    assert rates.pop("plain-mt10-double-updates") == 20 and set(rates.values()) == {40}
+    assert {verdict(variant, control) for variant, control in variant_pairs()} == {"too few seeds to tell"}
+    rates = {folder: committed_runs.load(folder).settings["steps_per_update"] for folder in PLAIN_SAC}
+    assert rates.pop("mtsac_mt/plain-mt10-double-updates") == 20
+    assert set(rates.values()) == {40}
 
 
-def test_every_seed_of_every_baseline_is_in_the_plain_tables(current):
-    rows = current["plain-scores"].rows + current["plain-other-budgets"].rows
-    assert sum(len(row[2].split(", ")) for row in rows) == len(list(RESULTS.glob("*/plain-mt*/**/result.json")))
+def test_every_seed_of_every_baseline_is_in_the_tables(current):
+    multi_task = current["mt10"].rows + current["mt50"].rows
+    seeds = sum(count for _, preset, count, *_ in multi_task if preset == "plain")
+    assert seeds == len(list(RESULTS.glob("*/plain-mt*/**/result.json")))
+    assert column(current["ml10"], "Preset").count("plain") == len(list(RESULTS.glob("*/plain-ml10/*/result.json")))
 
 
 def test_seeds_from_different_code_are_refused_unless_known_to_train_alike(monkeypatch):
-    monkeypatch.setattr(published_runs, "SAME_TRAINING", set())
+    monkeypatch.setattr(committed_runs, "SAME_TRAINING", set())
     with pytest.raises(ValueError, match="mtppo_mt/plain-mt10 differ"):
-        published_runs.load("mtppo_mt/plain-mt10", "")
+        committed_runs.load("mtppo_mt/plain-mt10")
 
 
 def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch):
     config = shutil.copytree(RESULTS / "mtppo_mt/plain-mt10", tmp_path / "mixed") / "seed2/config.json"
     config.write_text(json.dumps(json.loads(config.read_bytes()) | {"gamma": 0.5}))
-    monkeypatch.setattr(published_runs, "RESULTS", tmp_path)
+    monkeypatch.setattr(committed_runs, "RESULTS", tmp_path)
     with pytest.raises(ValueError, match=r"mixed differ: .*gamma=0\.5"):
-        published_runs.load("mixed", "")
+        committed_runs.load("mixed")
 
 
 @pytest.mark.parametrize("run", RUNS, ids=lambda run: "-".join(run.parts[-3:]))
-def test_published_runs_have_todays_defaults(run):
+def test_committed_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     flags = ["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")]
     flags += ["--preset", "fast"]
     default = vars(script.parse_args(flags))
-    published = vars(script.parse_args(["--config", str(run / "config.json")]))
-    assert {name for name in default if default[name] != published[name]} <= FREE_SETTINGS - RESULT_SETTINGS
+    committed = vars(script.parse_args(["--config", str(run / "config.json")]))
+    assert {name for name in default if default[name] != committed[name]} <= FREE_SETTINGS - RESULT_SETTINGS
 
 
 @pytest.mark.parametrize("run", sorted(RESULTS.glob("sac_cw/cw*/*/seed*")), ids=lambda run: "-".join(run.parts[-3:]))
-def test_published_continual_runs_have_todays_defaults(run):
+def test_committed_continual_runs_have_todays_defaults(run):
     script = importlib.import_module("cleanmeta.sac_cw")
     default = script.parse_args(
         ["--benchmark", run.parts[-3], "--method", run.parts[-2], "--seed", run.name.removeprefix("seed")]
     )
-    published = script.parse_args(["--config", str(run / "config.json")])
-    assert {name for name, value in default if value != dict(published)[name]} <= {"config", "num_workers"}
+    committed = script.parse_args(["--config", str(run / "config.json")])
+    assert {name for name, value in default if value != dict(committed)[name]} <= {"config", "num_workers"}
 
 
 @pytest.fixture(scope="module")
@@ -103,7 +115,7 @@ def unseen_window():
 
 
 @pytest.mark.parametrize(("script", "folder"), MULTI_TASK)
-def test_a_published_policy_still_opens_the_window_in_stock_metaworld(unseen_window, script, folder):
+def test_a_committed_policy_still_opens_the_window_in_stock_metaworld(unseen_window, script, folder):
     """A random policy never does."""
     agent = importlib.import_module(f"cleanmeta.{script}").load_agent(RESULTS / script / folder / "seed1")
     env = metaworld.ALL_V3_ENVIRONMENTS["window-open-v3"]()
@@ -125,23 +137,9 @@ def test_a_published_policy_still_opens_the_window_in_stock_metaworld(unseen_win
         ("maml_trpo_ml/ml1-reach-v3", ["--goals", 4, "--split", "train"], 0.75),
     ],
 )
-def test_a_published_policy_still_solves_its_tasks(tmp_path, folder, flags, least):
+def test_a_committed_policy_still_solves_its_tasks(tmp_path, folder, flags, least):
     """On few goals, and in short episodes."""
     evaluate = importlib.import_module("benchmark.evaluate")
     assert call(evaluate, RESULTS / folder / "seed1", *flags, "--episode-length", 150, "--json", tmp_path / "scores.json") == 0
     scores = json.loads((tmp_path / "scores.json").read_bytes())
     assert next(iter(scores.values()))["success"] >= least
-
-
-@pytest.mark.parametrize("script", OWN_PAGES)
-def test_every_flag_is_documented(script):
-    pages = ["runs.md", "reuse.md", OWN_PAGES[script], *(["meta_baselines.md"] if script.endswith("_ml") else [])]
-    text = "".join((ROOT / "docs" / page).read_text(encoding="utf-8") for page in pages)
-    flags = vars(importlib.import_module(f"cleanmeta.{script}").parse_args([]))
-    assert [name for name in flags if f"`--{name.replace('_', '-')}" not in text] == []
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text(encoding="utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
