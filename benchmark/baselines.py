@@ -1,4 +1,7 @@
-"""Trains the multi-task baselines with the plain preset, or after `meta` the meta-RL ones. Other flags go to every launch."""
+"""Trains the baselines with the plain preset, and reports on them. Flags after -- go to every script.
+
+python benchmark/baselines.py meta --seeds 4 5 -- --device cpu
+"""
 
 if not __package__:
     import _checkout  # noqa: F401  # which runs this file anew, within its package
@@ -6,66 +9,127 @@ if not __package__:
 import subprocess
 import sys
 from pathlib import Path
-from typing import NamedTuple
+from typing import Annotated, Literal, NamedTuple
+
+from tyro.conf import Positional, arg
 
 from .common.errors import command
+from .common.flags import parse_flags, split_at_dashes
 from .common.runs import read_config
-from .launch import launch
+from .common.scripts import BUNDLED
+from .launching.experiment import train_and_report
+from .launching.jobs import Job
+from .launching.options import LaunchOptions
+from .launching.plan import parse_seeds, plan_jobs
+from .reporting.folder import check_report_folder
 from .reporting.output import report
 
-OUT = Path("runs", "baselines")
-CORE_HOURS = {"multi-task": 14, "meta": 6}  # from the times of the published runs
+EVALUATE_TOOL = Path(__file__).with_name("evaluate.py")
+
+
+class Options(LaunchOptions):
+    __doc__ = __doc__
+
+    family: Positional[Literal["multi-task", "meta"]] = "multi-task"  # which baselines to train
+    out: Path | None = None  # by default runs/baselines, or runs/meta-baselines
+    seeds: Annotated[tuple[str, ...], arg(metavar="N [N ...]")] = ()  # for every method; by default those of our runs
 
 
 class Baseline(NamedTuple):
+    """An experiment of ours in benchmark/results/SCRIPT/FOLDER."""
+
     method: str
     script: str
     folder: str
     flags: str
+    minutes: int  # that one of our runs took, on one core
     seeds: int = 3
     control: str = ""  # the method that differs from it in one thing
 
+    def folder_in(self, out: Path) -> Path:
+        return out / self.script / self.folder
 
-SAC, VARIANTS = "mtsac_mt", "mtsac_variants_mt"
-HEADS, TWICE = "--architecture multihead", "--preset plain --steps-per-update 20"
+
+SAC = "mtsac_mt"
+VARIANTS = "mtsac_variants_mt"
+PLAIN = "--preset plain"
+PLAIN_SAC = Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=24)
 SAC_BASELINES = [
-    Baseline("MT-SAC", SAC, "plain-mt10", "--preset plain"),
-    Baseline("Multi-head SAC", VARIANTS, "plain-mt10/multihead", HEADS, control="MT-SAC"),
-    Baseline("Soft Modules", VARIANTS, "plain-mt10/soft-modules", "--architecture soft-modules", control="MT-SAC"),
-    Baseline("PaCo", VARIANTS, "plain-mt10/paco", "--architecture paco", control="MT-SAC"),
-    Baseline("MOORE", VARIANTS, "plain-mt10/moore", "--architecture moore", control="MT-SAC"),
-    Baseline("Multi-head SAC with PCGrad", VARIANTS, "plain-mt10/pcgrad", f"{HEADS} --pcgrad", control="Multi-head SAC"),
-    Baseline("MT-SAC, twice the updates", SAC, "plain-mt10-double-updates", TWICE, control="MT-SAC"),
+    PLAIN_SAC,
+    Baseline("Multi-head SAC", VARIANTS, "plain-mt10/multihead", "--architecture multihead", minutes=27, control="MT-SAC"),
+    Baseline("Soft Modules", VARIANTS, "plain-mt10/soft-modules", "--architecture soft-modules", minutes=34, control="MT-SAC"),
+    Baseline("PaCo", VARIANTS, "plain-mt10/paco", "--architecture paco", minutes=31, control="MT-SAC"),
+    Baseline("MOORE", VARIANTS, "plain-mt10/moore", "--architecture moore", minutes=35, control="MT-SAC"),
+    Baseline(
+        "Multi-head SAC with PCGrad",
+        VARIANTS,
+        "plain-mt10/pcgrad",
+        "--architecture multihead --pcgrad",
+        minutes=32,
+        control="Multi-head SAC",
+    ),
+    Baseline(
+        "MT-SAC, twice the updates",
+        SAC,
+        "plain-mt10-double-updates",
+        f"{PLAIN} --steps-per-update 20",
+        minutes=27,
+        control="MT-SAC",
+    ),
 ]
 LONGER_BASELINES = [
-    Baseline("MT-PPO on MT10", "mtppo_mt", "plain-mt10", "--preset plain", seeds=2),
-    Baseline("MT-SAC on MT50", SAC, "plain-mt50", "--preset plain --benchmark mt50", seeds=1),
+    Baseline("MT-PPO on MT10", "mtppo_mt", "plain-mt10", PLAIN, minutes=55, seeds=2),
+    Baseline("MT-SAC on MT50", SAC, "plain-mt50", f"{PLAIN} --benchmark mt50", minutes=84, seeds=1),
 ]
-META_SCRIPTS = {"RL²": "rl2_transformer_ml", "PEARL": "pearl_ml", "MAML-TRPO": "maml_trpo_ml"}
-META_BASELINES = [Baseline(name, script, "plain-ml10", "--preset plain", seeds=2) for name, script in META_SCRIPTS.items()]
+META_BASELINES = [
+    Baseline("RL²", "rl2_transformer_ml", "plain-ml10", PLAIN, minutes=111, seeds=2),
+    Baseline("PEARL", "pearl_ml", "plain-ml10", PLAIN, minutes=43, seeds=2),
+    Baseline("MAML-TRPO", "maml_trpo_ml", "plain-ml10", PLAIN, minutes=18, seeds=2),
+]
+FAMILIES = {"multi-task": SAC_BASELINES + LONGER_BASELINES, "meta": META_BASELINES}
+DEFAULT_OUT = {"multi-task": Path("runs", "baselines"), "meta": Path("runs", "meta-baselines")}
+
+
+def plan(baseline: Baseline, seeds: list[int], script_flags: list[str], out: Path) -> list[Job]:
+    """The user's flags come last, and so override the baseline's."""
+    our_seeds = list(range(1, baseline.seeds + 1))
+    flags = [*baseline.flags.split(), *script_flags]
+    return plan_jobs(BUNDLED[baseline.script], seeds or our_seeds, [], flags, baseline.folder_in(out))
+
+
+def print_cost(plans: dict[Baseline, list[Job]], out: Path) -> None:
+    runs = sum(len(jobs) for jobs in plans.values())
+    hours = sum(baseline.minutes * len(jobs) for baseline, jobs in plans.items()) / 60
+    print(f"{runs} runs take about {hours:.0f} core-hours at the scripts' own budgets. They go to {out}.", flush=True)
 
 
 def score_without_adapting(run: Path) -> int:
-    """On the goals of the run's final evaluation. Returns the exit code."""
-    flags = ["--wipe-memory", "--goals", read_config(run).settings["final_eval_goals"], "--json", run / "no-adaptation.json"]
-    return subprocess.call(list(map(str, [sys.executable, Path(__file__).with_name("evaluate.py"), run, *flags])))
+    """The control of a meta-RL run, on the goals of its final evaluation. Returns the exit code."""
+    goals = str(read_config(run).settings["final_eval_goals"])
+    flags = ["--wipe-memory", "--goals", goals, "--json", str(run / "no-adaptation.json")]
+    return subprocess.call([sys.executable, EVALUATE_TOOL, run, *flags])
 
 
 @command
 def main() -> int:
-    is_meta, flags = "meta" in sys.argv[1:], [word for word in sys.argv[1:] if word != "meta"]
-    chosen, out = (META_BASELINES, OUT.with_name("meta-baselines")) if is_meta else (SAC_BASELINES + LONGER_BASELINES, OUT)
-    hours = CORE_HOURS["meta" if is_meta else "multi-task"]
-    print(f"{sum(each.seeds for each in chosen)} runs take about {hours} core-hours. They go to {out}.", flush=True)
-    for each in chosen:
-        options = ["--seeds", f"1-{each.seeds}", "--out", str(out / each.script / each.folder), *flags]
-        if exit_code := launch([each.script, *options, "--", *each.flags.split()]):
+    own_flags, script_flags = split_at_dashes(sys.argv[1:])
+    options = parse_flags(Options, own_flags, otherwise="see --help; the scripts' own flags go after --")
+    out = (options.out or DEFAULT_OUT[options.family]).expanduser().absolute()
+    seeds = parse_seeds(options.seeds)
+    plans = {baseline: plan(baseline, seeds, script_flags, out) for baseline in FAMILIES[options.family]}
+    check_report_folder(out / "report")
+    print_cost(plans, out)
+
+    for baseline, jobs in plans.items():
+        exit_code = train_and_report(jobs, baseline.folder_in(out), options)
+        if exit_code:
             return exit_code
-    if "--dry-run" in flags:
+    if options.dry_run:
         return 0
-    if is_meta:
-        exit_code = max(score_without_adapting(path.parent) for path in out.glob("*/*/*/result.json"))
-    return report([out], out / "report", baseline=None if is_meta else str(out / SAC / "plain-mt10")) or exit_code
+    if options.family == "multi-task":
+        return report([out], out / "report", baseline=str(PLAIN_SAC.folder_in(out)))
+    exit_codes = [score_without_adapting(job.folder) for jobs in plans.values() for job in jobs]
+    return report([out], out / "report") or max(exit_codes)
 
 
 if __name__ == "__main__":

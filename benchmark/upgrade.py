@@ -13,14 +13,14 @@ import shlex
 import sys
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import filelock
 from pydantic import BaseModel
 from tyro.conf import Positional, arg
 
 from .common.errors import UserError, command
-from .common.files import CONFIG, read_launch_record, read_object, script_hash, validated
+from .common.files import CONFIG, Json, read_launch_record, read_object, script_hash, validated
 from .common.flags import parse_flags
 from .common.runs import FREE_SETTINGS, RUN_FORMAT, Config, read_config
 from .launching.folders import locked, write_atomically
@@ -35,16 +35,43 @@ SIGNATURES = {
     "rl2_transformer_ml": {"traj_encoder", "hide_rl2s"},
 }
 # How each script behaved before it had these settings.
-COMMON = dict(reward_function_version="v2", train_goals=50, init_from=None, frozen_rounds=5)
-EARLIER_MEANINGS: dict[str, dict[str, Any]] = {
-    "mtsac_mt": dict(rescue=False, elite=0.0, reward_power=1.0, average_over=1, whiten=False, anchor_rounds=10) | COMMON,
-    "mtppo_mt": dict(average_over=1, cool_down=[]),
-    "te_ppo_mt50": dict(focus=0.0, reach_bonus=0.0, borrow=0.0, first_latent_spread=1.0, encoder_speed=1.0)
-    | dict(average_over=1, cool_down=[], freeze_embeddings=False, **COMMON),
-    "rl2_transformer_ml": dict(context="window", blind_trials=0.0, hindsight_weight=0.0, hindsight_span="trial")
-    | dict(retry_noise=0.0, reward_range=[0, 10], protocol="trial", finetune_updates=100, anchor_rounds=10, **COMMON),
+COMMON_MEANINGS = {"reward_function_version": "v2", "train_goals": 50, "init_from": None, "frozen_rounds": 5}
+EARLIER_MEANINGS: dict[str, Json] = {
+    "mtsac_mt": {
+        "rescue": False,
+        "elite": 0.0,
+        "reward_power": 1.0,
+        "average_over": 1,
+        "whiten": False,
+        "anchor_rounds": 10,
+        **COMMON_MEANINGS,
+    },
+    "mtppo_mt": {"average_over": 1, "cool_down": []},
+    "te_ppo_mt50": {
+        "focus": 0.0,
+        "reach_bonus": 0.0,
+        "borrow": 0.0,
+        "first_latent_spread": 1.0,
+        "encoder_speed": 1.0,
+        "average_over": 1,
+        "cool_down": [],
+        "freeze_embeddings": False,
+        **COMMON_MEANINGS,
+    },
+    "rl2_transformer_ml": {
+        "context": "window",
+        "blind_trials": 0.0,
+        "hindsight_weight": 0.0,
+        "hindsight_span": "trial",
+        "retry_noise": 0.0,
+        "reward_range": [0, 10],
+        "protocol": "trial",
+        "finetune_updates": 100,
+        "anchor_rounds": 10,
+        **COMMON_MEANINGS,
+    },
 }
-FORMAT_1_HASHES = "c977476510340f1e", "b3b438f3d6060661", "39d62fdbcc59e109"  # how those of the three released scripts begin
+FORMAT_1_HASHES = ("c977476510340f1e", "b3b438f3d6060661", "39d62fdbcc59e109")  # how those of its three scripts begin
 NOT_DEPARTURES = FREE_SETTINGS | {"benchmark", "tasks", "test_tasks", "seed", "goal_seed", "preset"}
 
 
@@ -54,38 +81,74 @@ class Options(BaseModel):
     runs: Annotated[Positional[list[Path]], arg(metavar="RUN ...")]  # run folders, or folders that hold runs at any depth
 
 
-def departures(config: dict[str, Any], script: str) -> dict[str, Any]:
+def script_of(settings: Json) -> str | None:
+    """None if the settings are those of no script that has changed."""
+    for script, signature in SIGNATURES.items():
+        if signature <= settings.keys():
+            return script
+    return None
+
+
+def todays_settings(settings: Json, script: str | None) -> Json:
+    """With those that the run's release did not yet have, and without one that it no longer needs."""
+    result = dict(settings)
+    for name, value in EARLIER_MEANINGS.get(script or "", {}).items():
+        result.setdefault(name, value)
+    if script == "mtsac_mt" and result["critic"] in ("scalar", "auto"):
+        del result["critic"]
+    return result
+
+
+def departures(settings: Json, script: str | None) -> Json:
     """From today's preset of the same name."""
-    tasks = ["--tasks", *config["tasks"]] if config.get("tasks") else ["--benchmark", config["benchmark"]]
-    preset = importlib.import_module(f"cleanmeta.{script}").parse_args(["--preset", config["preset"], *tasks])
-    usual = json.loads(json.dumps(vars(preset)))  # with lists for tuples, as in the file
-    return {name: value for name, value in config.items() if name not in {"run", *NOT_DEPARTURES} and value != usual.get(name)}
+    if script is None or settings.get("preset") not in ("fast", "reference"):
+        return {}
+    if settings.get("tasks"):
+        problem = ["--tasks", *settings["tasks"]]
+    else:
+        problem = ["--benchmark", settings["benchmark"]]
+    preset = importlib.import_module(f"cleanmeta.{script}").parse_args(["--preset", settings["preset"], *problem])
+    usual = preset.model_dump(mode="json")
+    return {name: value for name, value in settings.items() if name not in NOT_DEPARTURES and value != usual.get(name)}
 
 
-def format_2_record(folder: Path, config: dict[str, Any], script: str) -> dict[str, Any]:
+def is_released_script(path: Path, script: str | None) -> bool:
+    is_in_a_checkout = path.parts[-2:] == ("cleanmeta", f"{script}.py")
+    return is_in_a_checkout or (path.is_file() and script_hash(path).startswith(FORMAT_1_HASHES))
+
+
+def format_2_record(record: Json, folder: Path, settings: Json, script: str | None) -> Json:
     """Format 1 holds the path to its script, and no hash. The path stays unless that was one of cleanmeta's own."""
-    record = config["run"] | {"format": RUN_FORMAT, "environment": None, "method": {}, "parent": None}
-    path = folder / record.get("script", "")
-    if path.parts[-2:] == ("cleanmeta", f"{script}.py") or (path.is_file() and script_hash(path)[:16] in FORMAT_1_HASHES):
-        record["script"] = f"{script}.py"
     hashes = read_launch_record(folder).get("code") or [None]
-    record["code"] = [{"sha256": sha256, "environment": None, "from_step": 0} for sha256 in hashes]
-    record["script_sha256"] = hashes[-1]
-    record["departures"] = departures(config, script) if script and config.get("preset") in ("fast", "reference") else {}
-    return record
+    changes = {
+        "format": RUN_FORMAT,
+        "environment": None,
+        "method": {},
+        "parent": None,
+        "code": [{"sha256": digest, "environment": None, "from_step": 0} for digest in hashes],
+        "script_sha256": hashes[-1],
+        "departures": departures(settings, script),
+    }
+    if is_released_script(folder / record.get("script", ""), script):
+        changes["script"] = f"{script}.py"
+    return record | changes
 
 
-def upgraded(folder: Path, original: dict[str, Any]) -> dict[str, Any]:
+def upgraded(folder: Path, original: Json) -> Json:
+    """The content that config.json should have."""
     validated(Config, original, folder / CONFIG)
-    is_format_1 = original["run"].get("format") == 1
-    if not is_format_1 and "repeatable" in read_config(folder).run.model_fields_set:  # no earlier release wrote this key
-        return original
-    script = next((name for name, signature in SIGNATURES.items() if signature <= original.keys()), "")
-    config = original | {name: value for name, value in EARLIER_MEANINGS.get(script, {}).items() if name not in original}
-    if script == "mtsac_mt" and config.get("critic") in ("scalar", "auto"):
-        del config["critic"]
-    record = format_2_record(folder, config, script) if is_format_1 else config["run"]
-    return {name: value for name, value in config.items() if name != "run"} | {"run": record}
+    settings = dict(original)
+    record = settings.pop("run")
+    is_format_1 = record.get("format") == 1
+    if not is_format_1:
+        read_config(folder)  # which refuses an unknown format
+        if "repeatable" in record:  # no release that needs an upgrade wrote this key
+            return original
+    script = script_of(settings)
+    settings = todays_settings(settings, script)
+    if is_format_1:
+        record = format_2_record(record, folder, settings, script)
+    return {**settings, "run": record}
 
 
 def check_format_1_lock(folder: Path) -> None:
@@ -98,27 +161,35 @@ def check_format_1_lock(folder: Path) -> None:
                 raise filelock.Timeout(file.name) from None
 
 
+def print_how_to_train_categorical(folder: Path) -> None:
+    """Any script.py in the folder lacks the settings that the upgrade added."""
+    print("  It loads and scores, but only an earlier script trains its categorical critic. In a clone of cleanmeta, run:")
+    print("    mkdir -p old && git show 6b67535:cleanmeta/mtsac_mt.py > old/mtsac_mt.py")
+    print(f"    python old/mtsac_mt.py --run-dir {shlex.quote(str(folder.absolute()))}")
+
+
 def upgrade(folder: Path) -> None:
     check_format_1_lock(folder)
     with locked(folder):
         original = read_object(folder / CONFIG)
         config = upgraded(folder, original)
-        if config != original:
+        if config == original:
+            print(f"{folder}: already up to date.")
+        else:
             if not (folder / BACKUP).exists():
                 write_atomically(folder / BACKUP, (folder / CONFIG).read_bytes())
             write_atomically(folder / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
-    done = f"upgraded. To use the script that trained it again, copy its {BACKUP} over its {CONFIG}."
-    print(f"{folder}: {'already up to date.' if config == original else done}")
-    if config.get("critic") == "categorical" and (folder / BACKUP).exists():  # any script.py there lacks the added settings
-        print("  It loads and scores, but only an earlier script trains its categorical critic. In a clone of cleanmeta, run:")
-        print("    mkdir -p old && git show 6b67535:cleanmeta/mtsac_mt.py > old/mtsac_mt.py")
-        print(f"    python old/mtsac_mt.py --run-dir {shlex.quote(str(folder.absolute()))}")
+            print(f"{folder}: upgraded. To use the script that trained it again, copy its {BACKUP} over its {CONFIG}.")
+    if config.get("critic") == "categorical" and (folder / BACKUP).exists():
+        print_how_to_train_categorical(folder)
 
 
 @command
 def main() -> None:
-    roots = [root.expanduser() for root in parse_flags(Options, sys.argv[1:]).runs]
-    folders = [folder for root in roots for folder in run_folders(root) if (folder / CONFIG).exists()]
+    options = parse_flags(Options, sys.argv[1:])
+    folders = []
+    for root in options.runs:
+        folders += [folder for folder in run_folders(root.expanduser()) if (folder / CONFIG).exists()]
     if not folders:
         raise UserError("give one or more run folders, or folders that hold runs")
     failures = []

@@ -6,17 +6,22 @@ import signal
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from ..common.files import LAUNCH_LOG, LAUNCH_RECORD, RESULT, read_launch_record
 from .folders import write_atomically
 
+MOST_WORKERS = 15  # as in the scripts
+PROGRESS_SECONDS = 30  # between two lines about a running job
+LOG_TAIL_BYTES = 8192
+
 
 @dataclass
 class Job:
+    """One run to train. Its status is in its folder, so that another launcher can take over."""
+
     name: str  # its folder, within --out
     folder: Path
     script: Path
@@ -27,62 +32,91 @@ class Job:
     shown: str = ""  # the status that was last printed
     shown_at: float = 0.0
 
-    def record(self, status: str, **details: Any) -> None:
+    def record(self, status: str, **details: object) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
         record = {"status": status, "command": self.identity, **details}
         write_atomically(self.folder / LAUNCH_RECORD, (json.dumps(record) + "\n").encode())
 
     def status(self) -> str:
-        """waiting, running, stopped, failed or finished"""
+        """One of waiting, running, stopped, failed and finished."""
         record = read_launch_record(self.folder)
-        lost = record.get("status") == "finished" and not (self.folder / RESULT).exists()
-        return "waiting" if lost or record.get("command") != self.identity else str(record.get("status"))
+        has_lost_result = record.get("status") == "finished" and not (self.folder / RESULT).exists()
+        if has_lost_result or record.get("command") != self.identity:
+            return "waiting"
+        return str(record.get("status"))
 
-    def start(self, cores: int, **options: Any) -> subprocess.Popen:
-        """The script gets a worker for each of its cores that torch does not use, up to its usual 15."""
-        command = list(self.command)
-        if "num-workers" not in self.given:
-            threads = self.given.get("torch-threads", "")
-            spare = cores - (int(threads) if threads.isdecimal() else 1)
-            command += ["--num-workers", str(min(max(spare, 0), 15))]
+    def worker_flags(self, cores: int) -> list[str]:
+        """The script gets a worker for each of its cores that torch does not use, unless the user chose."""
+        if "num-workers" in self.given:
+            return []
+        given_threads = self.given.get("torch-threads", "")
+        threads = int(given_threads) if given_threads.isdecimal() else 1
+        spare_cores = max(cores - threads, 0)
+        return ["--num-workers", str(min(spare_cores, MOST_WORKERS))]
+
+    def start(self, cores: int, in_own_session: bool = False) -> subprocess.Popen:
         variables = os.environ | self.environment | {"OMP_NUM_THREADS": str(cores), "PYTHONUNBUFFERED": "1"}
         self.record("running")
         with (self.folder / LAUNCH_LOG).open("ab") as log:
-            return subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log, env=variables, **options)
+            return subprocess.Popen(
+                [*self.command, *self.worker_flags(cores)],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env=variables,
+                start_new_session=in_own_session,
+            )
 
     def record_exit(self, code: int, asked_to_stop: bool) -> None:
         if code == 0 and (self.folder / RESULT).exists():
-            return self.record("finished")
-        if not asked_to_stop:
+            self.record("finished")
+        elif asked_to_stop:
+            self.record("stopped")
+        else:
             with (self.folder / LAUNCH_LOG).open("a") as log:
                 print(f"exit code {code}" if code else f"exit code 0, but no {RESULT}", file=log)
-        self.record("stopped" if asked_to_stop else "failed")
+            self.record("failed")
 
-    def log_tail(self, lines: int) -> list[str]:
-        with suppress(OSError), (self.folder / LAUNCH_LOG).open("rb") as log:
-            log.seek(max(0, log.seek(0, os.SEEK_END) - 8192))
-            return [line for line in log.read().decode(errors="replace").splitlines() if line.strip()][-lines:]
-        return []
+    def log_tail(self, count: int) -> list[str]:
+        """The last lines of the script's output that are not blank."""
+        try:
+            with (self.folder / LAUNCH_LOG).open("rb") as log:
+                size = log.seek(0, os.SEEK_END)
+                log.seek(max(0, size - LOG_TAIL_BYTES))
+                lines = log.read().decode(errors="replace").splitlines()
+        except OSError:
+            return []
+        return [line for line in lines if line.strip()][-count:]
 
     def show(self, status: str) -> None:
-        """Prints each change of status, and twice a minute the last line of a running job's log."""
-        is_due = status == self.shown == "running" and time.monotonic() - self.shown_at > 30
-        if status != self.shown or is_due:
-            self.shown = status
-            self.shown_at = time.monotonic()
-            with suppress(OSError):  # the terminal may be gone while the runs are still saving
-                print(self.name, status, *(self.log_tail(1) if is_due else []), sep="  ", flush=True)
+        """Prints each change of status, and now and then the last line of a running job's log."""
+        words = [self.name, status]
+        if status == self.shown:
+            is_due = status == "running" and time.monotonic() - self.shown_at > PROGRESS_SECONDS
+            if not is_due:
+                return
+            words += self.log_tail(1)
+        self.shown = status
+        self.shown_at = time.monotonic()
+        with suppress(OSError):  # the terminal may be gone while the runs are still saving
+            print(*words, sep="  ", flush=True)
 
 
 @contextmanager
 def catch_signals(*names: str) -> Iterator[list[int]]:
-    """Yields a list that collects the signals received. Windows lacks most, and SIGHUP stays ignored under nohup."""
+    """Yields a list that collects the signals received."""
     received: list[int] = []
-    numbers = [getattr(signal, name) for name in names if hasattr(signal, name)]
-    caught = [number for number in numbers if number.name != "SIGHUP" or signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, lambda number, _: received.append(number)) for number in caught}
-    try:
+
+    def note(number: int, frame: object) -> None:
+        received.append(number)
+
+    with ExitStack() as cleanup:
+        for name in names:
+            number = getattr(signal, name, None)  # Windows lacks most
+            if number is None:
+                continue
+            is_under_nohup = name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN
+            if not is_under_nohup:
+                previous_handler = signal.signal(number, note)
+                cleanup.callback(signal.signal, number, previous_handler)
         yield received
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)

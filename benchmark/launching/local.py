@@ -6,16 +6,18 @@ import subprocess
 import sys
 import time
 from contextlib import suppress
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import filelock
-import joblib
 import psutil
 
 from ..common.files import read_launch_record
+from ..common.machine import usable_cores
 from .folders import locked
 from .jobs import Job, catch_signals
+
+POLL_SECONDS = 0.2
+START_TOLERANCE = 2  # seconds by which two readings of a process's start may differ
 
 
 @functools.cache
@@ -24,7 +26,19 @@ def available_gpus() -> list[str]:
     answer = subprocess.run([sys.executable, "-Pc", "import torch; print(torch.cuda.device_count())"], capture_output=True)
     count = int(answer.stdout or 0)
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    return visible.split(",")[:count] if visible else [str(index) for index in range(count)]
+    if visible:
+        return visible.split(",")[:count]
+    return [str(index) for index in range(count)]
+
+
+def gpus_for(device: str) -> list[str]:
+    """Those on which a script with this --device may run."""
+    if device == "cpu":
+        return []
+    index = device.partition(":")[2]
+    if index.isdecimal():
+        return available_gpus()[int(index) : int(index) + 1]
+    return available_gpus()
 
 
 def is_in_use(job: Job) -> bool:
@@ -34,86 +48,110 @@ def is_in_use(job: Job) -> bool:
 
 
 class Running(NamedTuple):
+    """A job that is training, and what it has of the machine."""
+
     job: Job
     process: subprocess.Popen | None  # None if this launcher did not start it
     cores: int
     gpu: str | None
 
+    def is_alive(self) -> bool:
+        if self.process is None:
+            return is_in_use(self.job)
+        return self.process.poll() is None
+
     def stop(self) -> bool:
         """Returns False for a run that no launcher started on this machine, which is left alone."""
+        if self.process is not None:
+            self.process.terminate()
+            return True
         record = read_launch_record(self.job.folder)
         with suppress(psutil.Error, KeyError):
-            process = self.process or psutil.Process(record["pid"])
-            if isinstance(process, subprocess.Popen) or abs(process.create_time() - record["started"]) < 2:  # ids are reused
+            process = psutil.Process(record["pid"])
+            if abs(process.create_time() - record["started"]) < START_TOLERANCE:  # ids are reused
                 process.terminate()
                 return True
         return False
 
 
-@dataclass
 class Queue:
-    waiting: list[Job]
-    max_parallel: int
-    runs_per_gpu: int
-    running: list[Running] = field(default_factory=list)
+    """Starts jobs in order, as far as the cores and the GPUs have room."""
+
+    def __init__(self, max_parallel: int, runs_per_gpu: int) -> None:
+        self.max_parallel = max_parallel
+        self.runs_per_gpu = runs_per_gpu
+        self.waiting: list[Job] = []
+        self.running: list[Running] = []
+
+    def add(self, job: Job) -> None:
+        if is_in_use(job):  # a run outlives a launcher that is killed
+            record = read_launch_record(job.folder)
+            self.running.append(Running(job, None, record.get("cores", 1), record.get("gpu")))
+            job.show("already training; following it")
+        else:
+            job.record("waiting")
+            self.waiting.append(job)
 
     def gpu_room(self, gpu: str) -> int:
-        return max(0, self.runs_per_gpu - sum(run.gpu == gpu for run in self.running))
+        runs = sum(run.gpu == gpu for run in self.running)
+        return max(0, self.runs_per_gpu - runs)
 
     def start_next(self) -> bool:
-        """Returns whether there was room."""
-        job = self.waiting[0]
-        device, _, index = job.given.get("device", "auto").partition(":")
-        gpus = [] if device == "cpu" else available_gpus()
-        if index.isdecimal():
-            gpus = gpus[int(index) :][:1]
-        free = joblib.cpu_count() - sum(run.cores for run in self.running)
-        slots = min(len(self.waiting), free, self.max_parallel - len(self.running))
-        if gpus:
-            slots = min(slots, sum(map(self.gpu_room, gpus)))
-        if slots <= 0:
+        """Returns whether there was a job to start, and room for it."""
+        if not self.waiting:
             return False
-        cores = free // slots
+        job = self.waiting[0]
+        device = job.given.get("device", "auto")
+        gpus = gpus_for(device)
+        free_cores = usable_cores() - sum(run.cores for run in self.running)
+        can_start = min(len(self.waiting), free_cores, self.max_parallel - len(self.running))
+        if gpus:
+            can_start = min(can_start, sum(map(self.gpu_room, gpus)))
+        if can_start <= 0:
+            return False
+
+        cores = free_cores // can_start
         gpu = max(gpus, key=self.gpu_room, default=None)
-        if gpu and not index:
+        if gpu and ":" not in device:  # cuda:N counts among all the visible GPUs
             job.environment = job.environment | {"CUDA_VISIBLE_DEVICES": gpu}
-        process = job.start(cores, start_new_session=True)  # so that it gets Ctrl-C once, from the launcher
+        process = job.start(cores, in_own_session=True)  # so that it gets Ctrl-C once, from the launcher
         job.record("running", pid=process.pid, started=psutil.Process(process.pid).create_time(), cores=cores, gpu=gpu)
-        self.running.append(Running(self.waiting.pop(0), process, cores, gpu))
+        self.waiting.pop(0)
+        self.running.append(Running(job, process, cores, gpu))
         return True
 
-    def collect(self, stopping: bool) -> None:
-        time.sleep(0.2)
+    def collect(self, is_stopping: bool) -> None:
+        """Waits a moment, and takes note of the runs that have ended."""
+        time.sleep(POLL_SECONDS)
         for run in list(self.running):
-            is_alive = run.process.poll() is None if run.process else is_in_use(run.job)
-            if is_alive:
+            if run.is_alive():
                 run.job.show("running")
                 continue
             self.running.remove(run)
             if run.process:
-                run.job.record_exit(run.process.returncode, asked_to_stop=stopping)
+                run.job.record_exit(run.process.returncode, asked_to_stop=is_stopping)
             else:  # its flags and exit code are unknown, so the script decides what is left to do
-                run.job.record("stopped" if stopping else "waiting")
+                run.job.record("stopped" if is_stopping else "waiting")
                 self.waiting.insert(0, run.job)
             run.job.show(run.job.status())
+
+    def stop(self) -> None:
+        """Asks every run to save and stop, and waits for those that could be asked."""
+        for run in list(self.running):
+            if not run.stop():
+                self.running.remove(run)
+        while self.running:
+            self.collect(is_stopping=True)
 
 
 def run_locally(jobs: list[Job], max_parallel: int | None, runs_per_gpu: int) -> int:
     """Returns the signal that stopped the launch, or 0."""
-    queue = Queue([], max_parallel or len(jobs), runs_per_gpu)
+    queue = Queue(max_parallel or len(jobs), runs_per_gpu)
     for job in jobs:
-        if is_in_use(job):  # a run outlives a launcher that is killed
-            record = read_launch_record(job.folder)
-            queue.running.append(Running(job, None, record.get("cores", 1), record.get("gpu")))
-            job.show("already training; following it")
-        else:
-            job.record("waiting")
-            queue.waiting.append(job)
+        queue.add(job)
     with catch_signals("SIGINT", "SIGTERM", "SIGHUP", "SIGUSR2") as signals:
         while (queue.running or queue.waiting) and not signals:
-            if not (queue.waiting and queue.start_next()):
-                queue.collect(stopping=False)
-        queue.running = [run for run in queue.running if run.stop()]
-        while queue.running:
-            queue.collect(stopping=True)
+            if not queue.start_next():
+                queue.collect(is_stopping=False)
+        queue.stop()
     return signals[0] if signals else 0

@@ -17,6 +17,7 @@ from helpers import ROOT, SCRIPT, TINY, call, read_config, tool, wait_for
 from benchmark import baselines, launch
 from benchmark.common.flags import parse_flags
 from benchmark.launching import jobs, local, plan
+from benchmark.launching.options import minutes
 from benchmark.reporting import figures
 
 STAND_IN = Path(__file__).with_name("stand_in_script.py")
@@ -33,6 +34,7 @@ def events(folder):
 @pytest.fixture
 def run_sh(monkeypatch, capsys):
     """The launcher in this process, with no GPU and no figures, which are slow. Returns its exit code and output."""
+    monkeypatch.delenv("SLURM_CPUS_PER_TASK", raising=False)
     monkeypatch.setattr(local, "available_gpus", list)
     monkeypatch.setattr(figures, "save_figures", lambda *_, **__: None)
     return lambda *arguments: (call(launch, *arguments), "".join(capsys.readouterr()))
@@ -207,6 +209,8 @@ def test_a_long_run_shows_the_last_line_of_its_log_twice_a_minute(tmp_path, monk
         ("mtsac_mt --sweep gamma", "FLAG=A,B"),
         ("mtsac_mt --sweep gamma=1,1", "repeats"),
         ("mtsac_mt --sweep q-lr=1,2 -- --q_lr=3", "both swept and given"),
+        ("mtsac_mt --sweep no-amp=true,false -- --amp", "both swept and given"),
+        ("mtsac_mt --sweep no-amp=true --sweep amp=true", "repeats a flag"),
         ("mtsac_mt -- --seed 3", "use --seeds"),
         ("mtsac_mt --benchmark mt10", "go after --"),
         ("mtsac_mt --launcher slurm", "needs sbatch"),
@@ -237,9 +241,9 @@ def test_bad_input(run_sh, tmp_path, monkeypatch, line, message):
     assert len(output) < 1000
 
 
-@pytest.mark.parametrize(("text", "minutes"), [("90", 90), ("01:30:00", 90), ("1-00:00:01", 1441)])
-def test_slurm_times(text, minutes):
-    assert plan.minutes(text) == minutes
+@pytest.mark.parametrize(("text", "expected"), [("90", 90), ("01:30:00", 90), ("1-00:00:01", 1441)])
+def test_slurm_times(text, expected):
+    assert minutes(text) == expected
 
 
 @pytest.mark.parametrize(
@@ -251,9 +255,31 @@ def test_seeds_as_people_type_them(run_sh, tmp_path, typed):
     assert (code, [shlex.split(line)[3] for line in output.splitlines()]) == (0, ["1", "2", "3"])
 
 
-@pytest.mark.parametrize("typed", ["--dry-run=False", "--dry-run false", "--no-dry-run", "--dry-run --dry_run=false"])
-def test_booleans_as_people_type_them(typed):
-    assert parse_flags(launch.Options, [*typed.split(), "script", "--out", "out"]).dry_run is False
+@pytest.mark.parametrize("flag", ["--dry-run", "--dry_run", "--no-dry-run", "--no_dry_run"])
+@pytest.mark.parametrize(
+    ("value", "says_yes"),
+    [("", True), ("=true", True), (" True", True), ("=1", True), ("=False", False), (" false", False), ("=off", False)],
+)
+@pytest.mark.parametrize("earlier", ["--dry-run", "--no-dry-run"])
+def test_a_switch_means_what_it_last_says(earlier, flag, value, says_yes):
+    options = parse_flags(launch.Options, f"{earlier} {flag}{value} script --out out".split())
+    assert options.dry_run is (says_yes != flag.startswith("--no"))
+
+
+@pytest.mark.parametrize(("flag", "expected"), [("track", ["--track", "--no-track"]), ("no-track", ["--no-track", "--track"])])
+def test_a_swept_switch_means_what_it_says(run_sh, tmp_path, flag, expected):
+    output = run_sh(STAND_IN, "--seeds", 1, "--out", tmp_path, "--sweep", f"{flag}=True,false", "--dry-run")[1]
+    assert [flags[0] for flags in commands_in(output)] == expected
+
+
+@pytest.mark.parametrize(("granted", "seeds", "workers"), [("2", "1", [1]), ("4", "1-2", [1, 1]), ("128", "1", [15])])
+def test_within_a_slurm_job_runs_share_only_the_cores_that_it_was_granted(
+    run_sh, tmp_path, monkeypatch, granted, seeds, workers
+):
+    monkeypatch.setattr(joblib, "cpu_count", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    assert run_sh(STAND_IN, "--seeds", seeds, "--out", tmp_path)[0] == 0
+    assert [history(run)[0]["workers"] for run in sorted(tmp_path.glob("seed*"))] == workers
 
 
 def test_a_huge_or_deep_config_is_refused(run_sh, tmp_path):
@@ -284,16 +310,17 @@ def test_a_finished_seed_of_different_code_is_named_and_reported_apart(run_sh, t
 
 
 @pytest.mark.parametrize(("words", "out"), [([], "runs/baselines"), (["meta"], "runs/meta-baselines")])
-def test_make_baselines_states_its_cost_and_would_repeat_the_published_runs(tmp_path, monkeypatch, capsys, words, out):
+def test_make_baselines_states_its_cost_and_would_repeat_our_runs(tmp_path, monkeypatch, capsys, words, out):
     monkeypatch.chdir(tmp_path)
     assert call(baselines, *words, "--dry-run") == 0
     cost, *commands = capsys.readouterr().out.splitlines()
     seconds = 0
     for _, script, *flags, _, folder in map(shlex.split, commands):
         run = ROOT / "benchmark/results" / Path(folder).relative_to(tmp_path / out)
-        settings = json.loads(json.dumps(vars(importlib.import_module(f"cleanmeta.{Path(script).stem}").parse_args(flags))))
+        settings = importlib.import_module(f"cleanmeta.{Path(script).stem}").parse_args(flags).model_dump(mode="json")
         published = read_config(run)
         compared = published.keys() - {"run", "num_workers"}  # the number of workers never changes a run
+        compared -= {"init_from", "frozen_rounds"} - settings.keys()  # these act only in a warm start, which some scripts lack
         assert {name for name in compared if published[name] != settings[name]} == set(), run
         assert settings["preset"] == "plain"
         seconds += json.loads((run / "result.json").read_bytes())["wall_seconds"]
@@ -302,12 +329,11 @@ def test_make_baselines_states_its_cost_and_would_repeat_the_published_runs(tmp_
 
 
 def test_make_baselines_compares_each_method_with_plain_sac(tmp_path, monkeypatch, run_sh):
-    monkeypatch.setattr(baselines, "OUT", tmp_path)
     for each in baselines.SAC_BASELINES:
         run = Path(each.script, each.folder)
         shutil.copytree(ROOT / "benchmark/results" / run, tmp_path / run, ignore=shutil.ignore_patterns("*.pt"))
-    monkeypatch.setattr(baselines, "launch", lambda _: 0)
-    assert call(baselines) == 0
+    monkeypatch.setattr(baselines, "train_and_report", lambda *_: 0)
+    assert call(baselines, "--out", tmp_path) == 0
     assert "moore" in (tmp_path / "report/comparison.csv").read_text()
 
 
@@ -318,3 +344,60 @@ def test_the_sac_baselines_share_their_update_rate_except_for_the_named_row():
         settings[each.method] = args.steps_per_update, args.total_timesteps
     assert settings.pop("MT-SAC, twice the updates") == (20, 2_000_000)
     assert set(settings.values()) == {(40, 2_000_000)}
+
+
+@pytest.fixture
+def planned_baselines(tmp_path, monkeypatch, capsys):
+    """The line that states the cost, and each command's flags by its folder."""
+    monkeypatch.chdir(tmp_path)
+
+    def plan_them(line):
+        assert call(baselines, *line.split()) == 0
+        cost, commands = capsys.readouterr().out.split("\n", 1)
+        assert not list(tmp_path.iterdir())
+        return cost, {Path(flags[-1]).relative_to(tmp_path): flags[:-2] for flags in commands_in(commands)}
+
+    return plan_them
+
+
+@pytest.mark.parametrize("line", ["meta --dry-run=true", "--dry-run True meta", "meta --no-dry-run=false"])
+def test_make_baselines_takes_a_dry_run_however_it_is_spelled(planned_baselines, line):
+    assert planned_baselines(line) == planned_baselines("meta --dry-run")
+
+
+def test_make_baselines_gives_each_run_its_own_folder_under_out(planned_baselines):
+    cost, runs = planned_baselines("--dry-run --out mine")
+    assert cost.startswith("24 runs") and cost.endswith("mine.")
+    assert len(runs) == 24 and {folder.parts[0] for folder in runs} == {"mine"}
+
+
+@pytest.mark.parametrize(("seeds", "cost"), [(["1"], "9 runs take about 6 "), (["4", "5"], "18 runs take about 12 ")])
+def test_make_baselines_trains_only_the_seeds_that_are_given(planned_baselines, seeds, cost):
+    stated, runs = planned_baselines(f"--dry-run --seeds {' '.join(seeds)}")
+    assert stated.startswith(cost)
+    assert [flags[-1] for flags in runs.values()] == seeds * 9
+
+
+def test_make_baselines_passes_flags_after_the_dashes_to_every_script(planned_baselines):
+    _, runs = planned_baselines("meta --dry-run -- --device cpu --exp-name meta")
+    assert len(runs) == 6
+    assert all(flags[:-2] == "--preset plain --device cpu --exp-name meta".split() for flags in runs.values())
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [("--device cpu", "go after --"), ("metal", "metal"), ("--seeds 1 1", "repeats a seed"), ("-- --seed 2", "use --seeds")],
+)
+def test_make_baselines_refuses_bad_input(run_sh, tmp_path, capsys, line, message):
+    assert call(baselines, "--out", tmp_path / "out", *line.split()) == 2
+    assert message in "".join(capsys.readouterr()) and not (tmp_path / "out").exists()
+
+
+def test_make_baselines_trains_the_meta_rl_methods_and_scores_each_runs_control(run_sh, tmp_path, monkeypatch):
+    scored = []
+    monkeypatch.setattr(baselines, "BUNDLED", dict.fromkeys(baselines.BUNDLED, STAND_IN))
+    monkeypatch.setattr(baselines, "score_without_adapting", lambda run: scored.append(run) or 0)
+    assert call(baselines, "meta", "--seeds", 7, "--out", tmp_path) == 0
+    assert scored == [tmp_path / each.script / "plain-ml10/seed7" for each in baselines.META_BASELINES]
+    assert all(events(run) == ["started", "finished"] for run in scored)
+    assert (tmp_path / "report/summary.md").exists()

@@ -1,6 +1,7 @@
 """The Slurm launcher against a real one-node Slurm, on loopback. Needs root: `make test-slurm`."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
@@ -70,20 +71,8 @@ def cluster(tmp_path_factory):
 
 
 def launch(out, *options, flags=()):
-    command = [
-        ROOT / "benchmark/run.sh",
-        SCRIPT,
-        "--launcher",
-        "slurm",
-        "--cpus",
-        "1",
-        "--out",
-        out,
-        *options,
-        "--",
-        *TINY,
-        *flags,
-    ]
+    launcher = [ROOT / "benchmark/run.sh", SCRIPT, "--launcher", "slurm", "--cpus", "1", "--out", out, *options]
+    command = [*launcher, "--", *TINY, *flags]
     return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, cwd=out.parent)
 
 
@@ -91,18 +80,22 @@ def evaluations(folder):
     return len(read_evals(folder)) if (folder / "evals.jsonl").exists() else 0
 
 
+def resumptions(folder):
+    return len(re.findall("from step [1-9]", (folder / "output.log").read_text()))
+
+
 def test_a_job_survives_preemption_and_its_time_limit(tmp_path):
     out, run = tmp_path / "my runs", tmp_path / "my runs/seed1"
     process = launch(out, "--seeds", "1", "--partition", "low", "--time", "00:30:00", flags=LONG)
     wait_for(lambda: evaluations(run) >= 2)
     output("sbatch", "--partition", "high", "--exclusive", "--output", "/dev/null", "--wrap", "true")
-    wait_for(lambda: "Resuming at step" in (run / "output.log").read_text(), 240)
+    wait_for(lambda: resumptions(run) == 1, 240)
     done = evaluations(run)
     wait_for(lambda: evaluations(run) > done)
     output("scancel", "--signal", "USR2", json.loads((out / "slurm/jobs.json").read_text())["seed1"])  # the limit's warning
     printed = process.communicate(timeout=400)[0]
     assert process.returncode == 0, printed
-    assert (run / "output.log").read_text().count("Resuming at step") == 2
+    assert resumptions(run) == 2
     train(tmp_path / "straight", *LONG)
     assert learned(run) == learned(tmp_path / "straight")
 
@@ -110,7 +103,7 @@ def test_a_job_survives_preemption_and_its_time_limit(tmp_path):
 def test_an_array_reports_its_failed_and_its_finished_runs(tmp_path):
     process = launch(tmp_path / "out", "--seeds", "1", "--sweep", "gamma=0.9,7")
     printed = process.communicate(timeout=200)[0]
-    assert process.returncode == 1 and "gamma=7/seed1 failed" in printed and "--gamma must be" in printed
+    assert process.returncode == 1 and "gamma=7/seed1 failed" in printed and "--gamma 7" in printed
     assert (tmp_path / "out/gamma=0.9/seed1/result.json").exists()
     (submission,) = (tmp_path / "out/slurm").glob("*_submission.sh")
     (srun,) = (line for line in submission.read_text().splitlines() if line.startswith("srun "))
