@@ -3,34 +3,77 @@
 import pickle
 import time
 import warnings
+from collections.abc import Sequence
+from typing import NamedTuple
 
+import gymnasium
 import metaworld
 import numpy as np
 from metaworld.policies import ENV_POLICY_MAP
 
 from ..common import simulator
 
+EXPERT_NOISE = 0.2  # the standard deviation
 
-def simulate(tasks: list[str], steps: int, experts: bool) -> tuple[float, float]:
-    """Steps per second of `make_env` and of stock Meta-World. Both play the same noisy experts' actions, or random ones."""
-    rng, seconds = np.random.RandomState(0), np.zeros(2)
+
+class Speeds(NamedTuple):
+    """Steps per second, on the same actions."""
+
+    lean: float
+    stock: float
+
+
+def draw_goal(task: str, rng: np.random.RandomState) -> metaworld.Task:
+    (goal,) = simulator.draw_goals(simulator.make_env, task, simulator.Args(), rng, count=1)
+    description = {"env_cls": metaworld.ALL_V3_ENVIRONMENTS[task], "rand_vec": goal, "partially_observable": False}
+    return metaworld.Task(task, pickle.dumps(description))
+
+
+def noisy_expert_actions(goal: metaworld.Task, steps: int, rng: np.random.RandomState) -> np.ndarray:
+    """An episode's actions (steps, 4). They grasp and push, which costs more to simulate than random ones."""
+    expert = ENV_POLICY_MAP[goal.env_name]()
+    env = simulator.lean_env(goal.env_name)
+    env.get_wrapper_attr("set_task")(goal)
+    obs, _ = env.reset()
+    actions = []
+    with env, warnings.catch_warnings(action="ignore"):  # the experts warn of their own large actions
+        for _ in range(steps):
+            noisy = expert.get_action(obs.copy()) + EXPERT_NOISE * rng.normal(size=4)
+            action = noisy.clip(-1, 1).astype(np.float32)
+            obs, *_ = env.step(action)
+            actions.append(action)
+    return np.array(actions)
+
+
+def seconds_to_play(env: gymnasium.Env, goal: metaworld.Task, actions: np.ndarray) -> float:
+    with env:
+        env.get_wrapper_attr("set_task")(goal)
+        env.reset()
+        started = time.perf_counter()
+        for action in actions:
+            env.step(action)
+        return time.perf_counter() - started
+
+
+def speeds_with_experts(tasks: Sequence[str], steps: int) -> Speeds:
+    rng = np.random.RandomState(0)
+    lean_seconds = 0.0
+    stock_seconds = 0.0
     for task in tasks:
-        goal = simulator.draw_goals(simulator.make_env, task, simulator.Args(), rng, 1)[0]
-        envs: tuple = simulator.lean_env(task), metaworld.ALL_V3_ENVIRONMENTS[task]()
-        expert = ENV_POLICY_MAP[task]()
-        description = {"env_cls": type(envs[1]), "rand_vec": goal, "partially_observable": False}
-        for env in envs:
-            env.set_task(metaworld.Task(task, pickle.dumps(description)))
-        obs, actions = envs[0].reset()[0], []
-        with warnings.catch_warnings(action="ignore"):  # the experts warn of their own large actions
-            for _ in range(steps):
-                action = expert.get_action(obs.copy()) + 0.2 * rng.normal(size=4) if experts else rng.uniform(-1, 1, 4)
-                actions.append(action.clip(-1, 1).astype(np.float32))
-                obs = envs[0].step(actions[-1])[0]
-        for index, env in enumerate(envs):
-            env.reset()
-            started = time.perf_counter()
-            for action in actions:
-                env.step(action)
-            seconds[index] += time.perf_counter() - started
-    return tuple(len(tasks) * steps / seconds)
+        goal = draw_goal(task, rng)
+        actions = noisy_expert_actions(goal, steps, rng)
+        lean_seconds += seconds_to_play(simulator.lean_env(task), goal, actions)
+        stock_seconds += seconds_to_play(metaworld.ALL_V3_ENVIRONMENTS[task](), goal, actions)
+    total_steps = len(tasks) * steps
+    return Speeds(lean=total_steps / lean_seconds, stock=total_steps / stock_seconds)
+
+
+def stock_speed(tasks: Sequence[str], steps: int) -> float:
+    """Steps per second of stock Meta-World, under random actions."""
+    rng = np.random.RandomState(0)
+    seconds = 0.0
+    for task in tasks:
+        goal = draw_goal(task, rng)
+        actions = rng.uniform(-1, 1, (steps, 4)).astype(np.float32)
+        seconds += seconds_to_play(metaworld.ALL_V3_ENVIRONMENTS[task](), goal, actions)
+    return len(tasks) * steps / seconds

@@ -1,63 +1,51 @@
-"""The speed and memory of a command, watched from outside."""
+"""The speed of a script's training, read from its TensorBoard log."""
 
 import math
-import subprocess
-import sys
 import tempfile
-import time
-from contextlib import suppress
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
 
-import joblib
-import psutil
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from ..common.errors import UserError
-from ..common.scripts import BUNDLED
+from ..common.runs import read_config
+from .programs import Arguments, Program, run_alone, run_in_turns
 
-ROOT = BUNDLED["template"].parents[1]
 NO_EVALUATION = ["--eval-every", 0, "--final-eval-goals", 1, "--eval-episode-length", 1]
 
 
-def watch(arguments: list, cores: int = 0, time_limit: float = math.inf, side: int | None = None) -> tuple[float, list]:
-    """Runs Python, pinned to `cores` if given. Returns the seconds to its exit, and each second's GB of all its processes."""
-    command = [sys.executable, *map(str, arguments)]
-    started, memory = time.perf_counter(), [0.0]
-    tick = 1 if side is None else 0.25  # with a `side`, 0 or 1, it runs in every other tick, and memory is not measured
-    with tempfile.TemporaryFile() as log, psutil.Popen(command, stdout=log, stderr=subprocess.STDOUT, cwd=ROOT) as process:
-        if cores and hasattr(process, "cpu_affinity"):  # macOS has none
-            process.cpu_affinity(process.cpu_affinity()[:cores])
-        while process.poll() is None:
-            with suppress(psutil.Error):
-                members = [process, *process.children(recursive=True)]
-                if side is None:  # only Linux has the proportional set size
-                    sizes = [member.memory_full_info() for member in members]
-                    memory.append(sum(getattr(size, "pss", size.uss) for size in sizes) / 1e9)
-                else:
-                    for member in members:
-                        member.resume() if time.time() // tick % 2 == side else member.suspend()
-            time.sleep(tick - time.time() % tick)
-            if time.perf_counter() - started > time_limit:
-                process.kill()
-                raise UserError(f"{' '.join(command)}\ntook more than {time_limit:g} s")
-        if process.returncode:
-            log.seek(0)
-            last_words = log.read()[-1000:].decode(errors="replace")
-            raise UserError(f"{' '.join(command)} ended with exit code {process.returncode}:\n{last_words}")
-    return time.perf_counter() - started, memory
+class Training(NamedTuple):
+    """What was measured of a short run."""
+
+    steps_per_second: float
+    peak_gigabytes: float
+    tasks: list[str]
 
 
-def train(arguments: list, cores: int = 0, time_limit: float = math.inf, side: int | None = None) -> tuple[float, float]:
-    """Steps per second in the second half of a run, when it is learning, and the peak GB."""
-    with tempfile.TemporaryDirectory() as folder:
-        _, memory = watch([*arguments, *NO_EVALUATION, "--run-dir", folder], cores, time_limit, side)
-        rounds = EventAccumulator(folder).Reload().Scalars("charts/SPS")
-    first, last = rounds[len(rounds) // 2 - 1], rounds[-1]
-    return (last.step - first.step) / (last.wall_time - first.wall_time), max(memory)
+def steps_per_second(program: Program, folder: Path) -> float:
+    """Over the second half of the iterations, when the script is learning."""
+    iterations = EventAccumulator(str(folder)).Reload().Scalars("charts/SPS")
+    if len(iterations) < 2:
+        raise UserError(f"{' '.join(program.command)} played one iteration, and timing needs two; give it smaller ones")
+    first = iterations[len(iterations) // 2 - 1]
+    last = iterations[-1]
+    return (last.step - first.step) / (program.seconds_at(last.wall_time) - program.seconds_at(first.wall_time))
 
 
-def train_in_turns(first: list, second: list, flags: list, cores: int, turns: int) -> list[float]:
-    """Their speeds. The two alternate four times a second, because a shared host's speed changes within seconds."""
-    flags = [*flags, "--device", "cpu", "--num-workers", cores - 1]
-    both = [joblib.delayed(train)([*program, *flags], cores, side=side) for side, program in enumerate([first, second])]
-    outcomes = [joblib.Parallel(2, prefer="threads")(both) for _ in range(turns)]
-    return [2 * sum(turn[side][0] for turn in outcomes) / turns for side in (0, 1)]  # each had half the time
+def train_alone(arguments: Arguments, time_limit: float = math.inf) -> Training:
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        program = run_alone([*arguments, *NO_EVALUATION, "--run-dir", folder], time_limit=time_limit)
+        return Training(steps_per_second(program, folder), program.peak_gigabytes, read_config(folder).run.train_tasks)
+
+
+def train_in_turns(scripts: Sequence[Arguments], flags: Arguments, cores: int | None = None) -> list[float]:
+    """The steps per second of each script, with the same flags."""
+    with tempfile.TemporaryDirectory() as name:
+        folders = [Path(name, str(index)) for index in range(len(scripts))]
+        commands = []
+        for script, folder in zip(scripts, folders, strict=True):
+            commands.append([*script, *flags, *NO_EVALUATION, "--run-dir", folder])
+        programs = run_in_turns(commands, cores)
+        return [steps_per_second(program, folder) for program, folder in zip(programs, folders, strict=True)]
