@@ -3,12 +3,30 @@
     python cleanmeta/rl2_transformer_ml.py --benchmark ml10
     python cleanmeta/rl2_transformer_ml.py --benchmark ml45 --preset reference --device cuda --compile --amp
 
-The agent sees no task label and no goal. It plays a trial of k episodes on one goal, and infers the task from its own
-observations, actions and rewards. An actor and critics share one transformer, and learn off-policy. Training goes in
-rounds, each of which plays one trial in every environment. All that shapes learning comes first, and ends with `train`.
+The idea is that of RL² (Duan et al., 2016, arxiv.org/abs/1611.02779). The agent sees no task label and no goal. It plays a
+trial of k episodes on one goal, and keeps its memory between them. A sequence model reads the trial's observations, actions
+and rewards, so that adapting to a task is nothing more than running the network.
+
+RL² trains a GRU on-policy. The learner here is that of AMAGO (Grigsby et al., 2023, arxiv.org/abs/2310.09971) and AMAGO-2
+(2024, arxiv.org/abs/2411.11188): it learns off-policy from replayed trials, and an actor and critics share one transformer.
+`--preset reference` has AMAGO-2's settings, and `--preset plain` is sized for a CPU. Only the default preset uses the aids.
+
+Contents
+
+    1. Settings and presets          Args, preset_settings
+    2. The problem and its tokens    make_env, training_env, extract_features, Tokenizer
+    3. Sequence models               a feed-forward control, a GRU, Mamba and two transformers
+    4. Actor and critics             Actor, Critics
+    5. Replay buffer                 Replay
+    6. Losses and the update         critic_loss, actor_loss, Learner
+    7. The trained agent             Agent, make_agent
+    8. Training loop                 Rollout, train
+    9. Aids                          reward features, the summary, hindsight, retry noise, the fine-tuning agent
+    Plumbing                         settings, simulator, evaluation, run folder, Run
 """
 
 import copy
+import dataclasses
 import difflib
 import functools
 import gc
@@ -24,15 +42,19 @@ import signal
 import sys
 import threading
 import time
+import traceback
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
 from importlib import metadata
+from multiprocessing.connection import Connection
 from operator import attrgetter, methodcaller
 from pathlib import Path
 from types import FunctionType, SimpleNamespace
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, ClassVar, Generic, Literal, NamedTuple, NoReturn, TypedDict, TypeVar
 
 import filelock
 import gymnasium
@@ -54,12 +76,43 @@ from torch.utils._pytree import tree_map_only
 from torch.utils.tensorboard import SummaryWriter
 from tqdm import tqdm
 
-__all__ = ["Args", "actor_loss", "critic_loss", "load_agent", "main", "make_env", "parse_args", "train", "training_env"]
-__all__ += ["NETWORK_SETTINGS", "OFFICIAL", "SUITES", "TEST_SUITES", "evaluate", "hindsight_loss", "td_targets"]
+__all__ = [
+    "Args",
+    "NETWORK_SETTINGS",
+    "OFFICIAL",
+    "SUITES",
+    "TEST_SUITES",
+    "actor_loss",
+    "critic_loss",
+    "evaluate",
+    "hindsight_loss",
+    "load_agent",
+    "main",
+    "make_env",
+    "parse_args",
+    "td_targets",
+    "train",
+    "training_env",
+]
+
+# ======== 1. Settings and presets ========
 
 # --- shared: flag types ---
-AS_FLOAT = tyro.constructors.PrimitiveConstructorSpec(1, "INT", lambda w: float(w[0]), lambda _: True, lambda n: [str(n)])
-Integer = Annotated[int, AS_FLOAT]  # so that 2e7 is one too
+ACTION_DIM = 4  # the hand's movement in x, y and z, and the gripper
+
+Json = dict[str, Any]  # settings by name, or the content of a JSON file
+StateDict = dict[str, Any]  # what torch.save takes: tensors and numbers, nested in dicts
+Tensors = dict[str, Tensor]
+
+# Types of flags, with their limits. A flag that you add may be a plain int, float or str.
+INTEGER_FLAG = tyro.constructors.PrimitiveConstructorSpec(
+    nargs=1,
+    metavar="INT",
+    instance_from_str=lambda words: float(words[0]),  # so that 2e7 is accepted; pydantic then makes it an int
+    is_instance=lambda value: True,
+    str_from_instance=lambda value: [str(value)],
+)
+Integer = Annotated[int, INTEGER_FLAG]
 CountOrZero = Annotated[Integer, Field(ge=0, le=10**13)]
 Count = Annotated[CountOrZero, Field(gt=0)]
 Few = Annotated[Count, Field(le=64)]
@@ -73,17 +126,16 @@ Discount = Annotated[Fraction, Field(le=0.9999)]
 NonNegative = Annotated[float, Field(ge=0, le=2**53)]
 Positive = Annotated[NonNegative, Field(gt=0)]
 Text = Annotated[str, Field(max_length=4000, pattern=r"^[^\x00-\x1f]+$")]
-Record = dict[str, Any]  # settings, scores or saved state, by name
-Tensors = dict[str, Tensor]
 
 
 class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
-    def __init__(self, remedy: str = "see --help", /, **settings: Any) -> None:
+    """Checks each setting against its type, and refuses a wrong one in a line."""
+
+    def __init__(self, /, **settings: Any) -> None:
         try:
             super().__init__(**settings)
         except ValidationError as error:
-            first = error.errors()[0]
-            raise Refusal(f"{flag(str(first['loc'][0])):.80} {first['input']!r:.80}: {first['msg']}; {remedy}") from None
+            raise Refusal(explain_bad_setting(error)) from None
 
 
 # --- end ---
@@ -95,16 +147,17 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["fast", "plain", "reference"] = "fast"  # tuned for a CPU; with no hand-made aids; or AMAGO-2
-    total_timesteps: Count = 4_000_000  # the budget, rounded up to whole rounds; raising it extends a finished run
+    total_timesteps: Count = 4_000_000  # the budget, rounded up to whole iterations; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
-    envs_per_task: Many = 2  # a round has this many trials for each task, on average
+    envs_per_task: Many = 2  # an iteration has this many trials for each task, on average
     eval_every: CountOrZero = 500_000  # steps between evaluations; 0 for none but the final one
     eval_goals: GoalCount = 2  # goals per task in those evaluations
     protocol: Literal["trial", "official"] = "trial"  # score the last of k episodes, or 3 without rewards after 10 with
+    init_from: Text | None = None  # a run folder whose networks this run starts from; tasks are matched by name
+
     # --- shared: flags ---
     tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # one task, or a custom set in place of the benchmark's
     config: Text | None = None  # a JSON file of settings; it overrides the preset, and flags override it
-    init_from: Text | None = None  # a run folder whose networks this run starts from; tasks are matched by name
     seed: Seed = 1  # the training seed
     goal_seed: Seed = 42  # selects each task's 50 goals, as the seed of Meta-World's benchmark classes does
     train_goals: GoalCount | Literal["fresh"] = 50  # how many of each task's goals to train on, or a new one each time
@@ -114,7 +167,8 @@ class Args(Settings):
     exp_name: Text = Path(__file__).stem  # the experiment's name
     run_dir: Text | None = None  # the run's folder, by default a new one under runs/; a run that is there resumes
     checkpoint_seconds: NonNegative = 60.0  # time between checkpoints
-    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # cores for simulation; by default the spare ones
+    save_every: CountOrZero = 0  # steps between policies that are scored and kept in step-<steps>/; 0 for none
+    num_workers: Annotated[Integer, Field(ge=0, le=1024)] | None = None  # extra cores for simulation; by default all
     torch_threads: Many = 1  # threads for learning on the CPU; runs repeat bit for bit only with 1
     device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d\d?)?)$")] = "auto"  # auto, cpu, cuda or cuda:N
     compile: bool = False  # compile the losses, and on a GPU replay each update as a CUDA graph
@@ -126,17 +180,12 @@ class Args(Settings):
 
     # Data
     k: Few = 3  # episodes in a trial
-    features: Literal["relative", "raw"] = "relative"  # relative positions and movements, or standardised observations
     blind_trials: Fraction = 0.75  # the share of training trials whose last episode hides its rewards from the agent
-    summary: bool = False  # add a hand-made memory to each token: the pose at the best reward, and the reward's slope
     hide_rl2s: bool = False  # hide the previous action and reward from the agent
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
-    action_repeat: Horizon = 3  # steps for which each action is held
-    noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
     eval_noise: Fraction = 1.0  # the share of the policy's noise that it keeps in evaluation
     exploration_steps: CountOrZero = 0  # steps over which AMAGO's extra action noise is annealed; 0 for no such noise
-    focus: NonNegative = 4.0  # a task's share of trials and batches is 1 + focus * its failure rate; 0 for equal shares
-    buffer_size: Count = 4_000_000  # steps that the replay buffer holds
+    buffer_size: Count = 4_000_000  # the replay buffer's room, in steps; a trial that ends early takes that of a whole one
 
     # Networks
     traj_encoder: Literal["transformer", "rnn", "mamba", "ff"] = "transformer"  # the sequence model
@@ -159,9 +208,6 @@ class Args(Settings):
     n_step: Horizon = 2  # actions between a state and the one that its target bootstraps from
     value_span: Literal["episode", "trial"] = "episode"  # whether a value counts the rewards of the trial's later episodes
     targets: Literal["distribution", "two-hot"] = "distribution"  # learn the return's distribution, or its mean
-    log_rewards: Fraction = 0.5  # the share of the reward that is put on a log scale, which magnifies faint rewards
-    hindsight_weight: NonNegative = 3.0  # the weight of the auxiliary loss for predicting the pose at the best reward
-    hindsight_span: Literal["trial", "past"] = "trial"  # take that reward from the whole trial, or from the trial so far
     batch_size: Annotated[Count, Field(le=250_000)] = 64  # windows in a batch
     steps_per_update: Annotated[float, Field(ge=1e-3)] = 40.0  # environment steps for each critic update
     policy_frequency: Count = 2  # critic updates for each update of the actor, the temperatures and the target networks
@@ -172,45 +218,155 @@ class Args(Settings):
     max_grad_norm: NonNegative = 0.0  # the norm to which gradients are clipped; 0 for no clipping
     alpha: NonNegative = 0.01  # every task's first entropy temperature; 0 for no entropy bonus
     target_entropy: Annotated[float, Field(ge=-100, le=2.77)] = -2.0  # the policy entropy that the temperatures aim for
-    frozen_rounds: CountOrZero = 5  # with --init-from, rounds for which the actor and the sequence model stay frozen
-    anchor_rounds: CountOrZero = 10  # with --init-from, rounds in which the penalty towards the parent's actions halves
 
-    # Adapting, after training
+    # Aids
+    features: Literal["relative", "raw"] = "relative"  # relative positions and movements, or standardised observations
+    action_repeat: Horizon = 3  # steps for which each action is held
+    summary: bool = False  # add a hand-made memory to each token: the pose at the best reward, and the reward's slope
+    noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
+    focus: NonNegative = 4.0  # a task's share of trials and batches is 1 + focus * its failure rate; 0 for equal shares
+    log_rewards: Fraction = 0.5  # the share of the reward that is put on a log scale, which magnifies faint rewards
+    hindsight_weight: NonNegative = 3.0  # the weight of the auxiliary loss for predicting the pose at the best reward
+    hindsight_span: Literal["trial", "past"] = "trial"  # take that reward from the whole trial, or from the trial so far
+    frozen_rounds: CountOrZero = 5  # with --init-from, iterations for which the actor and the sequence model stay frozen
+    anchor_rounds: CountOrZero = 10  # with --init-from, iterations in which the penalty towards the parent's actions halves
     retry_noise: NonNegative = 0.5  # the std of the noise that is added to the sequence model's output after a poor episode
     finetune_updates: CountOrZero = 100  # gradient steps between two episodes, for load_agent(finetune=True)
 
 
-METHOD_SETTINGS: list[str] = []  # those that choose among a script's methods; reports name them
-NETWORK_SETTINGS = ["features", "summary", "hide_rl2s", "show_goal", "blind_trials", "action_repeat", "traj_encoder"]
-NETWORK_SETTINGS += ["max_seq_len", "memory_size", "memory_layers", "attention_heads", "token_layers", "gammas", "actor_width"]
-NETWORK_SETTINGS += ["critic_width", "context", "num_critics", "num_bins", "bins", "reward_range"]  # a warm start keeps these
+# Settings that choose among a script's methods. Reports name them.
+METHOD_SETTINGS: list[str] = []
+# Settings that shape the saved policy. A warm start keeps them.
+NETWORK_SETTINGS = [
+    "features",
+    "summary",
+    "hide_rl2s",
+    "show_goal",
+    "blind_trials",
+    "action_repeat",
+    "traj_encoder",
+    "max_seq_len",
+    "memory_size",
+    "memory_layers",
+    "attention_heads",
+    "token_layers",
+    "gammas",
+    "actor_width",
+    "critic_width",
+    "context",
+    "num_critics",
+    "num_bins",
+    "bins",
+    "reward_range",
+]
+
+NO_AIDS = {
+    "episode_length": 500,
+    "features": "raw",
+    "action_repeat": 1,
+    "noise_correlation": 0.0,
+    "focus": 0.0,
+    "log_rewards": 0.0,
+    "hindsight_weight": 0.0,
+    "retry_noise": 0.0,
+}
 
 
-def preset_settings(args: Args, num_tasks: int) -> Record:
-    """What a preset changes from the defaults above."""
-    no_aids: Record = dict(episode_length=500, features="raw", action_repeat=1, noise_correlation=0.0, focus=0.0)
-    no_aids |= dict(log_rewards=0.0, hindsight_weight=0.0, retry_noise=0.0)
-    if args.preset == "reference":  # AMAGO-2
-        budget = 100_000_000 if num_tasks > 10 else 12_000_000
-        settings = no_aids | dict(total_timesteps=budget, exploration_steps=budget, eval_every=24_000 * max(num_tasks, 10))
-        settings |= dict(envs_per_task=math.ceil(12 / num_tasks), buffer_size=15_000_000, blind_trials=0.0, n_step=1)
-        settings |= dict(context="window", max_seq_len=256, memory_size=256, memory_layers=3, token_layers=(512, 512))
-        settings |= dict(actor_width=256, num_critics=4, num_bins=96, bins="log", targets="two-hot", value_span="trial")
-        settings |= dict(agent_type="multitask", gammas=(0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999))
-        settings |= dict(batch_size=24, steps_per_update=12, policy_frequency=1, tau=0.003)
-        return settings | dict(learning_rate=5e-4, warmup_updates=500, weight_decay=1e-3, max_grad_norm=2.0, alpha=0.0)
-    if args.preset == "plain":  # the published environment and evaluation, with a learner sized for a CPU
-        settings = no_aids | dict(protocol="official", final_eval_goals=10, eval_every=2_500_000, eval_goals=1, k=2)
-        settings |= dict(total_timesteps=5_000_000, envs_per_task=math.ceil(20 / num_tasks), bins="log", gammas=(0.98,))
-        return settings | dict(attention_heads=2, max_seq_len=8, n_step=4, batch_size=30)
-    if num_tasks > 10:
-        sizes = dict(actor_width=256, batch_size=80, steps_per_update=50)
-        return dict(total_timesteps=7_000_000, envs_per_task=1, eval_every=700_000, eval_goals=1, **sizes)
-    if num_tasks == 1:  # with hindsight over the trial, it would memorise the task's 50 goals
-        return dict(total_timesteps=400_000, envs_per_task=10, eval_every=100_000, eval_goals=5, hindsight_span="past")
-    return dict(envs_per_task=math.ceil(20 / num_tasks))
+def preset_settings(args: Args, num_tasks: int) -> Json:
+    """What the chosen preset changes from the defaults in `Args`."""
+    if args.preset == "reference":
+        return reference_preset(num_tasks)
+    if args.preset == "plain":
+        return plain_preset(num_tasks)
+    return fast_preset(num_tasks)
 
 
+def fast_preset(num_tasks: int) -> Json:
+    if num_tasks == 1:
+        return {
+            "total_timesteps": 400_000,
+            "envs_per_task": 10,
+            "eval_every": 100_000,
+            "eval_goals": 5,
+            "hindsight_span": "past",  # with hindsight over the trial, it would memorise the task's 50 goals
+        }
+    if num_tasks <= 10:
+        return {"envs_per_task": math.ceil(20 / num_tasks)}
+    return {
+        "total_timesteps": 7_000_000,
+        "envs_per_task": 1,
+        "eval_every": 700_000,
+        "eval_goals": 1,
+        "actor_width": 256,
+        "batch_size": 80,
+        "steps_per_update": 50,
+    }
+
+
+def plain_preset(num_tasks: int) -> Json:
+    """The benchmark's own environment and evaluation, with a learner sized for a CPU."""
+    return {
+        **NO_AIDS,
+        "total_timesteps": 5_000_000,
+        "envs_per_task": math.ceil(20 / num_tasks),
+        "protocol": "official",
+        "eval_every": 2_500_000,
+        "eval_goals": 1,
+        "final_eval_goals": 10,
+        "k": 2,
+        "attention_heads": 2,
+        "max_seq_len": 8,
+        "bins": "log",
+        "gammas": (0.98,),
+        "n_step": 4,
+        "batch_size": 30,
+    }
+
+
+def reference_preset(num_tasks: int) -> Json:
+    """AMAGO-2."""
+    budget = 100_000_000 if num_tasks > 10 else 12_000_000
+    return {
+        **NO_AIDS,
+        "total_timesteps": budget,
+        "envs_per_task": math.ceil(12 / num_tasks),
+        "eval_every": 24_000 * max(num_tasks, 10),
+        # Data
+        "blind_trials": 0.0,
+        "exploration_steps": budget,
+        "buffer_size": 15_000_000,
+        # Networks
+        "context": "window",
+        "max_seq_len": 256,
+        "memory_size": 256,
+        "memory_layers": 3,
+        "token_layers": (512, 512),
+        "actor_width": 256,
+        "num_critics": 4,
+        "num_bins": 96,
+        "bins": "log",
+        # Updates
+        "agent_type": "multitask",
+        "gammas": (0.1, 0.9, 0.95, 0.97, 0.99, 0.995, 0.999),
+        "n_step": 1,
+        "value_span": "trial",
+        "targets": "two-hot",
+        "batch_size": 24,
+        "steps_per_update": 12,
+        "policy_frequency": 1,
+        "tau": 0.003,
+        "learning_rate": 5e-4,
+        "warmup_updates": 500,
+        "weight_decay": 1e-3,
+        "max_grad_norm": 2.0,
+        "alpha": 0.0,
+    }
+
+
+# ======== 2. The problem and its tokens ========
+
+
+# --- shared: problem ---
 def make_env(task: str, args: Args) -> gymnasium.Env:
     """The problem: training, evaluation and every tool play this. Wrap it, or return a stock Meta-World environment."""
     return lean_env(task, args.reward_function_version)
@@ -221,122 +377,160 @@ def training_env(task: str, args: Args) -> gymnasium.Env:
     return make_env(task, args)
 
 
-# The features are hand-made, and so part of the method.
-HAND, GRIPPER, ITEM, ITEM_QUAT, SECOND_ITEM = slice(0, 3), slice(3, 4), slice(4, 7), slice(7, 11), slice(11, 14)
-PREVIOUS_FRAME, GOAL = slice(18, 36), slice(36, 39)
+# --- shared: layout ---
+# Meta-World's observation is a frame of 18 numbers, the frame before it, and the goal.
+HAND = slice(0, 3)
+GRIPPER = slice(3, 4)
+ITEM = slice(4, 7)
+ITEM_QUAT = slice(7, 11)
+SECOND_ITEM = slice(11, 14)
+PREVIOUS_FRAME = slice(18, 36)
+GOAL = slice(36, 39)
+# --- shared: multi-task features ---
+TABLE_CENTRE = np.array([0.0, 0.6, 0.15])
 
 
 def extract_features(obs: ndarray, kind: str) -> ndarray:
-    """(batch, observation) to (batch, features). A grasp turns on centimetres, which raw observations show as 0.01."""
+    """Maps (batch, observation) to (batch, features). The relative features are hand-made, and so part of the method.
+
+    A grasp turns on centimetres, which the observation shows as 0.01. Each factor below brings a feature to about 1.
+    """
     if kind == "raw":
         return obs
-    hand, gripper, item, second_item, goal = (obs[:, part] for part in (HAND, GRIPPER, ITEM, SECOND_ITEM, GOAL))
-    previous, table_centre = obs[:, PREVIOUS_FRAME], np.array([0.0, 0.6, 0.15])
+    hand = obs[:, HAND]
+    gripper = obs[:, GRIPPER]
+    item = obs[:, ITEM]
+    second_item = obs[:, SECOND_ITEM]
+    has_second_item = second_item.any(axis=1, keepdims=True)
+    goal = obs[:, GOAL]
+    previous = obs[:, PREVIOUS_FRAME]
     features = [
-        *(8 * (position - table_centre) for position in (hand, item, goal)),
+        8 * (hand - TABLE_CENTRE),
+        8 * (item - TABLE_CENTRE),
+        8 * (goal - TABLE_CENTRE),
         2 * gripper - 1,
         obs[:, ITEM_QUAT],
         15 * (item - hand),
         10 * (goal - item),
         np.tanh(50 * (item - hand)),  # close-ups of the last two
         np.tanh(30 * (goal - item)),
-        8 * (second_item - item) * second_item.any(1, keepdims=True),
+        8 * (second_item - item) * has_second_item,
         100 * (hand - previous[:, HAND]),  # movement since the last step
         20 * (gripper - previous[:, GRIPPER]),
         (100 * (item - previous[:, ITEM])).clip(-5, 5),
     ]
-    return np.hstack([np.hstack(features).clip(-10, 10), obs[:, GOAL.stop :]])  # then whatever a wrapper has appended
+    appended_by_wrappers = obs[:, GOAL.stop :]
+    return np.hstack([np.hstack(features).clip(-10, 10), appended_by_wrappers])
 
 
 def count_features(args: Args) -> int:
-    return extract_features(np.zeros((1, observation_size(args))), args.features).shape[1]
+    blank_obs = np.zeros((1, observation_size(args)))
+    return extract_features(blank_obs, args.features).shape[1]
 
 
-# Tokens. There is one for each action: what the agent sees before it, and what the action before it was and earned.
+# --- end ---
 
-POSE = 7  # the hand's position, the gripper's opening and the object's position open an observation
-HISTORY = np.dtype(
-    [("pose", "f8", POSE), ("log_reward", "f8"), ("comparable", "?"), ("best_pose", "f8", POSE), ("best_log_reward", "f8")]
-    + [("move_by_move", "f8", (POSE, POSE)), ("move_by_gain", "f8", POSE)]
-)
+Rewards = TypeVar("Rewards", ndarray, Tensor)
 
 
-def bounded(reward: Any, args: Args) -> Any:
+def bounded(reward: Rewards, args: Args) -> Rewards:
     """Rewards of v1 run from about -1 to 20,000, so they go on a log scale to fit --reward-range."""
     if args.reward_function_version != "v1":
         return reward
-    scaled = 0.85 * (1 + (reward.asinh() if isinstance(reward, Tensor) else np.arcsinh(reward)))
-    return scaled.clip(*args.reward_range)
+    logarithm = reward.asinh() if isinstance(reward, Tensor) else np.arcsinh(reward)
+    return (0.85 * (1 + logarithm)).clip(*args.reward_range)
 
 
-def summarise(history: ndarray, pose: ndarray, log_reward: ndarray, gain: ndarray, first: ndarray) -> ndarray:
-    """Tracks each trial's best pose. Returns the log reward's slope along the pose (rows, 7), by ridge regression."""
-    better = ~first & (log_reward > history["best_log_reward"])
-    placed = better | (history["best_log_reward"] == 0)
-    history["best_pose"][placed] = pose[placed]
-    history["best_log_reward"][better] = log_reward[better]
-    move = (pose - history["pose"]) * [100, 100, 100, 10, 100, 100, 100]
-    move[first | ~history["comparable"]] = 0
-    decay = np.where(first, 0, 0.85)[:, None]
-    history["move_by_move"] = decay[..., None] * history["move_by_move"] + move[:, :, None] * move[:, None]
-    history["move_by_gain"] = decay * history["move_by_gain"] + move * gain.clip(-0.5, 0.5)[:, None]
-    history["pose"] = pose
-    return np.linalg.solve(history["move_by_move"] + 0.05 * np.eye(POSE), history["move_by_gain"][..., None])[..., 0]
+class Percept(NamedTuple):
+    """What the agent knows before an action, for some of its trials."""
+
+    trials: ndarray  # (trials,) their indices
+    obs: ndarray  # (trials, observation)
+    is_first: ndarray  # (trials,) whether `obs` begins an episode
+    action: ndarray  # (trials, 4) the previous one
+    reward: ndarray  # (trials,) the mean while that action was held, or NaN if none was given
 
 
-def make_tokens(history: ndarray, obs: ndarray, action: ndarray, reward: ndarray, first: ndarray, args: Args) -> Tensor:
-    """(rows, token). `reward` is the mean while `action` was held, or NaN if none was given. `first` marks a reset."""
-    blind = np.isnan(reward) & ~first & (args.blind_trials > 0)
-    rewarded = ~first & ~blind
-    reward = bounded(np.nan_to_num(reward), args)
-    if args.hide_rl2s:
-        action, reward = np.zeros_like(action), np.zeros_like(reward)
-    obs = obs.copy()
-    if not args.show_goal and (args.features == "relative" or obs.shape[1] == GOAL.stop):  # else its place is unknown
-        obs[:, GOAL] = 0
-    log_reward = np.log1p((reward - args.reward_range[0]).clip(0) / 1e-4)  # far from the goal, only logarithms differ
-    gain = np.where(history["comparable"] & rewarded, log_reward - history["log_reward"], 0)
-    rewards = [reward] if args.features == "raw" else [reward / 5, log_reward / 3 - 2, np.arcsinh(100 * gain) / 2]
-    parts = [first, action, *rewards]
-    if args.summary:
-        if obs.shape[1] < GOAL.stop:
-            raise Refusal(f"--summary needs Meta-World's 39 numbers, and the environment gives {obs.shape[1]}; leave it out")
-        back = obs[:, PREVIOUS_FRAME][:, :POSE] - obs[:, :POSE]
-        pose = obs[:, :POSE] + (args.action_repeat - 1) / 2 * back  # halfway through the last action
-        parts += [np.arcsinh(100 * summarise(history, pose, log_reward, gain, first)) / 2]
-        parts += [np.arcsinh(40 * (history["best_pose"] - obs[:, :POSE]))]
-        parts += [np.arcsinh(20 * (history["best_log_reward"] - log_reward)) / 2, history["best_log_reward"] / 3 - 2]
-        if not args.show_goal:  # the best guess at it
-            obs[:, GOAL] = history["best_pose"][:, ITEM]
-    if args.blind_trials:
-        parts += [blind]
-    history["log_reward"], history["comparable"] = log_reward, rewarded
-    return torch.from_numpy(np.column_stack([extract_features(obs, args.features), *parts]))
+class Tokenizer:
+    """Makes the sequence model's input: a token for each action. As in RL², it holds the previous action and reward."""
+
+    def __init__(self, num_trials: int, args: Args) -> None:
+        self.args = args
+        self.reward_column = 0  # among the columns that follow the action, the one by which rewards are compared
+
+    def __call__(self, percept: Percept) -> Tensor:
+        """(trials, token), in float64. With --blind-trials, the last column flags a reward that was not given."""
+        is_blind = np.isnan(percept.reward) & ~percept.is_first & (self.args.blind_trials > 0)
+        columns = self.columns(self.visible_part(percept), is_blind)
+        if self.args.blind_trials:
+            columns.append(is_blind)
+        return torch.from_numpy(np.column_stack(columns))
+
+    def visible_part(self, percept: Percept) -> Percept:
+        args = self.args
+        obs = percept.obs.copy()
+        has_stock_layout = args.features == "relative" or obs.shape[1] == STOCK_OBSERVATION_SIZE
+        if has_stock_layout and not args.show_goal:
+            obs[:, GOAL] = 0
+        action = percept.action
+        reward = bounded(np.nan_to_num(percept.reward), args)
+        if args.hide_rl2s:
+            action = np.zeros_like(action)
+            reward = np.zeros_like(reward)
+        return percept._replace(obs=obs, action=action, reward=reward)
+
+    def columns(self, percept: Percept, is_blind: ndarray) -> list[ndarray]:
+        features = extract_features(percept.obs, self.args.features)
+        return [features, percept.is_first, percept.action, percept.reward]
 
 
-def token_size(args: Args) -> int:
-    obs, action = np.zeros((1, observation_size(args))), np.zeros((1, ACTION_DIM))
-    return make_tokens(np.zeros(1, HISTORY), obs, action, np.zeros(1), np.ones(1, bool), args).shape[1]
+def make_tokenizer(num_trials: int, args: Args) -> Tokenizer:
+    return AidedTokenizer(num_trials, args)
 
 
-# Networks. A layer of the sequence model takes windows (batch, steps, width) to the same shape. Its `step` does the same
-# for one token (batch, width), given how many came before it, and updates in place a `memory` that began as zeros.
+class TokenLayout(NamedTuple):
+    """A token's size, and the columns that networks and the replay buffer look at."""
+
+    size: int
+    is_first: int
+    reward: int
+
+
+def token_layout(args: Args) -> TokenLayout:
+    tokenizer = make_tokenizer(1, args)
+    obs = np.zeros((1, observation_size(args)))
+    token = tokenizer(Percept(np.arange(1), obs, np.ones(1, bool), np.zeros((1, ACTION_DIM)), np.zeros(1)))
+    num_features = extract_features(obs, args.features).shape[1]
+    after_action = num_features + 1 + ACTION_DIM
+    return TokenLayout(size=token.shape[1], is_first=num_features, reward=after_action + tokenizer.reward_column)
+
+
+# ======== 3. Sequence models ========
+# For learning, a layer's `forward` takes windows (batch, steps, width) to the same shape. For acting, its `step` does the
+# same for one token (batch, width), given the `count` of those before it. It updates in place a `memory` that began as zeros.
 
 
 def mlp(inputs: int, widths: Sequence[int], outputs: int) -> nn.Sequential:
     layers: list[nn.Module] = []
-    for fan_in, width in zip([inputs, *widths], widths, strict=False):
-        layers += [nn.Linear(fan_in, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
-    return nn.Sequential(*layers, nn.Linear([inputs, *widths][-1], outputs))
+    for width in widths:
+        layers += [nn.Linear(inputs, width), nn.LayerNorm(width), nn.ReLU(inplace=True)]
+        inputs = width
+    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
 
 class FeedForwardLayer(nn.Module):
-    memory_shape = (0,)
+    """The second half of a transformer's block. On its own it has no memory, and so serves as a control."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         width = args.memory_size
-        self.net = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 4 * width), nn.ReLU(True), nn.Linear(4 * width, width))
+        self.net = nn.Sequential(
+            nn.LayerNorm(width),
+            nn.Linear(width, 4 * width),
+            nn.ReLU(inplace=True),
+            nn.Linear(4 * width, width),
+        )
+        self.memory_shape = (0,)
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.net(x)
@@ -346,106 +540,234 @@ class FeedForwardLayer(nn.Module):
 
 
 class RecurrentLayer(nn.Module):
-    """A GRU. `scan` takes a window and the memory before it, and gives the outputs and the memory after it."""
+    """Makes `forward` and `step` from a subclass's `scan` and `memory_shape`. A window starts from a memory of zeros."""
+
+    memory_shape: tuple[int, ...]
+
+    def scan(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
+        """From a window and the memory before it, to the outputs and the memory after it."""
+        raise NotImplementedError
+
+    def forward(self, x: Tensor) -> Tensor:
+        outputs, _ = self.scan(x, x.new_zeros(len(x), *self.memory_shape))
+        return outputs
+
+    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
+        outputs, new_memory = self.scan(x[:, None], memory)
+        memory.copy_(new_memory)
+        return outputs[:, 0]
+
+
+class GruLayer(RecurrentLayer):
+    """A GRU, as in RL². The cell is spelled out, because a GPU's fused one does not compile."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         self.cell = nn.GRUCell(args.memory_size, args.memory_size)
-        self.memory_shape: tuple = (args.memory_size,)
+        self.memory_shape = (args.memory_size,)
 
     def scan(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        hidden = [memory]
-        for token in x.unbind(1):  # the cell is spelled out, because a GPU's fused one does not compile
-            x_reset, x_keep, x_new = F.linear(token, self.cell.weight_ih, self.cell.bias_ih).chunk(3, 1)
-            h_reset, h_keep, h_new = F.linear(hidden[-1], self.cell.weight_hh, self.cell.bias_hh).chunk(3, 1)
-            new = (x_new + (x_reset + h_reset).sigmoid() * h_new).tanh()
-            hidden.append(new + (x_keep + h_keep).sigmoid() * (hidden[-1] - new))
-        return x + torch.stack(hidden[1:], 1), hidden[-1]
+        cell = self.cell
+        hidden = memory
+        outputs = []
+        for token in x.unbind(dim=1):
+            x_reset, x_keep, x_new = F.linear(token, cell.weight_ih, cell.bias_ih).chunk(3, dim=1)
+            h_reset, h_keep, h_new = F.linear(hidden, cell.weight_hh, cell.bias_hh).chunk(3, dim=1)
+            reset = (x_reset + h_reset).sigmoid()
+            new = (x_new + reset * h_new).tanh()
+            keep = (x_keep + h_keep).sigmoid()
+            hidden = new + keep * (hidden - new)
+            outputs.append(hidden)
+        return x + torch.stack(outputs, dim=1), hidden
 
-    def forward(self, x: Tensor) -> Tensor:
-        return self.scan(x, x.new_zeros(len(x), *self.memory_shape))[0]
 
-    def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        outputs, memory[:] = self.scan(x[:, None], memory)
-        return outputs[:, 0]
+MAMBA_STATES = 16  # in each channel
+MAMBA_PAST_INPUTS = 3  # that the convolution sees, beside the present one
 
 
 class MambaLayer(RecurrentLayer):
-    """A selective state space model (Gu and Dao, 2023). Each channel remembers its last 3 inputs, and has 16 states."""
+    """A selective state space model (Gu and Dao, 2023). Each channel remembers its last inputs, and then its states."""
 
     def __init__(self, args: Args) -> None:
-        nn.Module.__init__(self)
-        width, channels, rank = args.memory_size, 2 * args.memory_size, math.ceil(args.memory_size / 16)
+        super().__init__()
+        width = args.memory_size
+        channels = 2 * width
+        self.rank = math.ceil(width / 16)  # of the map to the step size Δ
         self.widen = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 2 * channels, bias=False))
-        self.convolve = nn.Conv1d(channels, channels, kernel_size=4, groups=channels)
-        self.select, self.to_delta = nn.Linear(channels, rank + 2 * 16, bias=False), nn.Linear(rank, channels)
-        self.to_delta.bias.data = (10 ** torch.empty(channels).uniform_(-3, -1)).expm1().log()  # Δ starts in (0.001, 0.1)
-        self.log_rate = nn.Parameter(torch.arange(1, 17).log().repeat(channels, 1))  # A is -exp of this
-        self.skip, self.output = nn.Parameter(torch.ones(channels)), nn.Linear(channels, width, bias=False)
-        self.memory_shape = channels, 3 + 16
+        self.convolve = nn.Conv1d(channels, channels, kernel_size=MAMBA_PAST_INPUTS + 1, groups=channels)
+        self.select = nn.Linear(channels, self.rank + 2 * MAMBA_STATES, bias=False)
+        self.to_delta = nn.Linear(self.rank, channels)
+        first_delta = 10 ** torch.empty(channels).uniform_(-3, -1)
+        self.to_delta.bias.data = first_delta.expm1().log()  # the inverse of softplus
+        self.log_rate = nn.Parameter(torch.arange(1, MAMBA_STATES + 1).log().repeat(channels, 1))  # A is -exp of this
+        self.skip = nn.Parameter(torch.ones(channels))
+        self.output = nn.Linear(channels, width, bias=False)
+        self.memory_shape = (channels, MAMBA_PAST_INPUTS + MAMBA_STATES)
 
     def scan(self, x: Tensor, memory: Tensor) -> tuple[Tensor, Tensor]:
-        inputs, gate = self.widen(x).chunk(2, 2)  # (batch, steps, channels)
-        inputs = torch.cat([memory[..., :3], inputs.mT], 2)
+        past_inputs, state = memory.split([MAMBA_PAST_INPUTS, MAMBA_STATES], dim=2)
+        inputs, gate = self.widen(x).chunk(2, dim=2)  # each (batch, steps, channels)
+        inputs = torch.cat([past_inputs, inputs.mT], dim=2)
         signal = F.silu(self.convolve(inputs)).mT
-        low_rank, write, read = self.select(signal).tensor_split([-32, -16], 2)  # the last two are B and C
-        delta = F.softplus(self.to_delta(low_rank))
-        states = [memory[..., 3:]]  # each (batch, channels, 16)
-        for size, added, where in zip(delta.unbind(1), (delta * signal).unbind(1), write.unbind(1), strict=True):
-            states.append((-size[..., None] * self.log_rate.exp()).exp() * states[-1] + added[..., None] * where[:, None])
-        outputs = torch.einsum("btcn,btn->btc", torch.stack(states[1:], 1), read) + self.skip * signal
-        return x + self.output(outputs * F.silu(gate)), torch.cat([inputs[..., -3:], states[-1]], 2)
+        low_rank, writes, reads = self.select(signal).split([self.rank, MAMBA_STATES, MAMBA_STATES], dim=2)  # Δ, B and C
+        deltas = F.softplus(self.to_delta(low_rank))
+
+        states = []  # each (batch, channels, states)
+        for delta, added, write in zip(deltas.unbind(1), (deltas * signal).unbind(1), writes.unbind(1), strict=True):
+            decay = (-delta[..., None] * self.log_rate.exp()).exp()
+            state = decay * state + added[..., None] * write[:, None]
+            states.append(state)
+        outputs = torch.einsum("btcn,btn->btc", torch.stack(states, dim=1), reads) + self.skip * signal
+        new_memory = torch.cat([inputs[..., -MAMBA_PAST_INPUTS:], state], dim=2)
+        return x + self.output(outputs * F.silu(gate)), new_memory
+
+
+GPU_ALIGNMENT = 16  # a GPU's attention kernels need the bias's length to be a multiple of this
 
 
 class AttentionLayer(nn.Module):
-    """Attends to the last `max_seq_len` tokens. It knows only their distances, so trials may have any length."""
+    """A transformer's block, over the last --max-seq-len tokens. It knows only distances, so trials may have any length."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
         if args.memory_size % args.attention_heads:
             raise Refusal(f"--memory-size must be a multiple of --attention-heads, which is {args.attention_heads}")
-        width, self.heads, self.span = args.memory_size, args.attention_heads, args.max_seq_len
+        width = args.memory_size
+        self.heads = args.attention_heads
+        self.span = args.max_seq_len
         self.query_key_value = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
-        self.output, self.feed_forward = nn.Linear(width, width), FeedForwardLayer(args)
+        self.output = nn.Linear(width, width)
+        self.feed_forward = FeedForwardLayer(args)
         self.slopes = nn.Buffer(torch.logspace(0, -8, self.heads, base=2)[:, None, None], persistent=False)
-        self.memory_shape = self.span, 2, self.heads, width // self.heads  # a ring of keys and values
+        self.memory_shape = (self.span, 2, self.heads, width // self.heads)  # a ring of keys and values
 
     def attend(self, x: Tensor, query: Tensor, keys_and_values: Tensor, distance: Tensor) -> Tensor:
         """`distance` is (batch or 1, 1, queries, keys). Each head has its own linear penalty on it, as in ALiBi."""
-        bias = (-self.slopes * distance).masked_fill((distance < 0) | (distance >= self.span), -math.inf)
-        key, value = keys_and_values.permute(2, 0, 3, 1, 4)  # (batch, heads, keys, size)
+        is_hidden = (distance < 0) | (distance >= self.span)
+        bias = (-self.slopes * distance).masked_fill(is_hidden, -math.inf)
+        key, value = keys_and_values.permute(2, 0, 3, 1, 4)  # each (batch, heads, keys, size)
         mixed = F.scaled_dot_product_attention(query.transpose(1, 2), key, value, bias.to(query.dtype))
         return self.feed_forward(x + self.output(mixed.transpose(1, 2).flatten(2)))
 
     def forward(self, x: Tensor) -> Tensor:
         length = x.shape[1]
-        x = x if x.device.type == "cpu" else F.pad(x, (0, 0, 0, -length % 16))  # a GPU's kernels need an aligned bias
+        if x.device.type != "cpu":
+            x = F.pad(x, (0, 0, 0, -length % GPU_ALIGNMENT))
         projected = self.query_key_value(x).unflatten(2, (3, self.heads, -1))  # (batch, steps, 3, heads, size)
         steps = torch.arange(x.shape[1], device=x.device)
-        return self.attend(x, projected[:, :, 0], projected[:, :, 1:], (steps[:, None] - steps)[None, None])[:, :length]
+        distance = steps[:, None] - steps
+        outputs = self.attend(x, projected[:, :, 0], projected[:, :, 1:], distance[None, None])
+        return outputs[:, :length]
 
     def step(self, x: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        projected = self.query_key_value(x).unflatten(1, (3, self.heads, -1))
+        projected = self.query_key_value(x).unflatten(1, (3, self.heads, -1))  # (batch, 3, heads, size)
         memory[torch.arange(len(x), device=x.device), count % self.span] = projected[:, 1:]
         distance = (count[:, None] - torch.arange(self.span, device=x.device)) % self.span
         distance = distance.masked_fill(distance > count[:, None], -1)  # nothing is there yet
-        return self.attend(x[:, None], projected[:, :1], memory, distance[:, None, None])[:, 0]
+        outputs = self.attend(x[:, None], projected[:, :1], memory, distance[:, None, None])
+        return outputs[:, 0]
 
 
-class SequenceModel(nn.Module):
-    """Tokens to states. A state is the last layer's output beside the token itself."""
+class Context(NamedTuple):
+    """For --context trial: the trial that each window is from."""
+
+    trial: Tensor  # (batch, length, token)
+    position: Tensor  # (batch, steps) of the window's tokens in it
+
+
+RECENT_TOKENS = 8  # that the heads for the near past see
+UNREWARDED_PENALTY = 1e4  # on the logit of a token that came with no reward
+FAINTEST_LOGIT = -20  # relative to the largest; weights below it would be slow denormal numbers
+
+
+def attend(query: Tensor, tokens: Tensor, bias: Tensor) -> Tensor:
+    """Mixes `tokens` (batch, keys, token) for each query (batch, steps, heads, token). `bias` is added to the logits."""
+    logits = (query.flatten(1, 2) @ tokens.mT).unflatten(1, query.shape[1:3]) + bias  # (batch, steps, heads, keys)
+    logits = logits - logits.detach().amax(dim=-1, keepdim=True)
+    weights = F.threshold(logits, FAINTEST_LOGIT, -math.inf).softmax(dim=-1)
+    return (weights.flatten(1, 2) @ tokens).view_as(query)
+
+
+class TrialAttentionLayer(nn.Module):
+    """Half the heads look at the last few tokens. The others recall from the whole trial, and favour high rewards.
+
+    The keys and values are the trial's tokens themselves, since their linear maps are folded into `query` and `output`.
+    So only a window's few tokens pass through any weights, which is what makes whole trials affordable on a CPU.
+    """
 
     def __init__(self, args: Args) -> None:
         super().__init__()
-        self.token_size = token_size(args)
+        width = args.memory_size
+        layout = token_layout(args)
+        self.near_heads = args.attention_heads // 2
+        self.recalling_heads = args.attention_heads - self.near_heads
+        self.query = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, args.attention_heads * layout.size))
+        for weight in self.query[-1].parameters():
+            weight.data.mul_(0.1)
+        self.output = nn.Linear(args.attention_heads * layout.size, width)
+        self.feed_forward = FeedForwardLayer(args)
+        self.slopes = nn.Buffer(0.5 ** torch.arange(self.near_heads), persistent=False)
+        # How much each recalling head favours the reward. They start from broad to nearly an argmax.
+        self.log_greed = nn.Parameter(torch.linspace(math.log(10), math.log(300), self.recalling_heads))
+        self.reward_axis = nn.Buffer(torch.eye(layout.size)[layout.reward], persistent=False)
+        flag_columns = [layout.is_first, -1] if args.blind_trials else [layout.is_first]
+        self.unrewarded_flags = nn.Buffer(torch.tensor(flag_columns), persistent=False)
+        self.memory_shape = ()  # the model keeps the trial for all its layers
+
+    def look_back(self, query: Tensor, context: Context) -> Tensor:
+        """Each head has its own linear penalty on distance, as in ALiBi."""
+        trial, position = context
+        offsets = torch.arange(1 - RECENT_TOKENS, position.shape[1], device=trial.device)
+        key_position = position[:, :1] + offsets  # (batch, keys)
+        batch_index = torch.arange(len(trial), device=trial.device)[:, None]
+        recent = trial[batch_index, key_position.clamp(0, trial.shape[1] - 1)]
+        distance = (position[:, :, None] - key_position[:, None])[:, :, None]  # (batch, steps, 1, keys)
+        is_before_trial = (key_position < 0)[:, None, None]
+        is_hidden = (distance < 0) | (distance >= RECENT_TOKENS) | is_before_trial
+        bias = (-self.slopes[:, None] * distance).masked_fill(is_hidden, -math.inf)
+        return attend(query, recent, bias)
+
+    def recall(self, query: Tensor, context: Context) -> Tensor:
+        """Distance plays no part. Tokens that came with no reward count only while there are no others."""
+        trial, position = context
+        sharpness = (position + 2).to(trial.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
+        query = (query + self.log_greed.exp()[:, None] * self.reward_axis) * sharpness[:, :, None, None]
+        unrewarded = (trial[..., self.unrewarded_flags] > 0).sum(dim=-1)  # standardising keeps a set flag above 0
+        is_future = torch.arange(trial.shape[1], device=trial.device) > position[:, :, None]  # (batch, steps, keys)
+        bias = torch.where(is_future, -math.inf, -UNREWARDED_PENALTY * unrewarded[:, None])
+        return attend(query, trial, bias[:, :, None])
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        token_size = context.trial.shape[-1]
+        query = self.query(x).unflatten(-1, (-1, token_size))  # (batch, steps, heads, token)
+        query = query.to(context.trial.dtype) / math.sqrt(token_size)
+        near_query, recalling_query = query.split([self.near_heads, self.recalling_heads], dim=2)
+        device_type = "cuda" if x.is_cuda else "cpu"
+        with torch.autocast(device_type, enabled=False):  # bfloat16 cannot tell close rewards apart
+            mixed = torch.cat([self.look_back(near_query, context), self.recall(recalling_query, context)], dim=2)
+        return self.feed_forward(x + self.output(mixed.flatten(2)))
+
+
+LAYERS = {"transformer": AttentionLayer, "rnn": GruLayer, "mamba": MambaLayer, "ff": FeedForwardLayer}  # by --traj-encoder
+LEAST_STD = 0.01  # a column of the tokens that varies less is not scaled
+
+
+class SequenceModel(nn.Module):
+    """Tokens to states, which the actor and the critics share. A state is the last layer's output beside the token itself."""
+
+    def __init__(self, layer_class: Callable[[Args], nn.Module], args: Args) -> None:
+        super().__init__()
+        self.token_size = token_layout(args).size
         self.state_size = args.memory_size + self.token_size
-        self.standardise = args.features == "raw"
-        self.embed, self.norm = mlp(self.token_size, args.token_layers, args.memory_size), nn.LayerNorm(args.memory_size)
-        layers = {"transformer": AttentionLayer, "rnn": RecurrentLayer, "mamba": MambaLayer, "ff": FeedForwardLayer}
-        layer = TrialAttentionLayer if attends_to_trial(args) else layers[args.traj_encoder]
-        self.layers: Any = nn.ModuleList(layer(args) for _ in range(args.memory_layers))
-        self.memory_shape = (args.memory_layers, *self.layers[0].memory_shape)  # type: ignore[misc]
-        self.moments = nn.Buffer(torch.tensor([[0.0], [1.0], [1.0]]).repeat(1, self.token_size))  # mean, mean square, count
+        self.standardises = args.features == "raw"
+        self.embed = mlp(self.token_size, args.token_layers, args.memory_size)
+        self.norm = nn.LayerNorm(args.memory_size)
+        self.layers: Any = nn.ModuleList(layer_class(args) for _ in range(args.memory_layers))
+        self.moments = nn.Buffer(torch.ones(3, self.token_size))  # of the tokens: the mean, the mean square and the count
+        self.moments[0] = 0
+
+    def blank_memory(self, num_trials: int) -> Tensor:
+        return self.moments.new_zeros(num_trials, len(self.layers), *self.layers[0].memory_shape)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
         """`memory`, or a larger copy of it, fit for trials of `length` tokens."""
@@ -453,100 +775,63 @@ class SequenceModel(nn.Module):
 
     def track(self, tokens: Tensor) -> None:
         """Adds new tokens (count, token) to the statistics that standardise raw features."""
+        new_moments = torch.stack([tokens.mean(dim=0), tokens.square().mean(dim=0)])
         self.moments[2] += len(tokens)
-        self.moments[:2].lerp_(torch.stack([tokens.mean(0), tokens.square().mean(0)]), len(tokens) / self.moments[2])
+        self.moments[:2].lerp_(new_moments, len(tokens) / self.moments[2])
 
     def scaled(self, tokens: Tensor) -> Tensor:
-        if not self.standardise:
+        if not self.standardises:
             return tokens
         mean, mean_square, _ = self.moments
         std = (mean_square - mean.square()).clamp(min=0).sqrt()
-        return (tokens - mean) / std.masked_fill(std <= 0.01, 1)
+        return (tokens - mean) / std.masked_fill(std <= LEAST_STD, 1)
 
-    def forward(self, tokens: Tensor, *context: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
         tokens = self.scaled(tokens)
         x = self.embed(tokens)
         for layer in self.layers:
-            x = layer(x, *context)
-        return torch.cat([self.norm(x), tokens], -1)
+            x = layer(x)
+        return torch.cat([self.norm(x), tokens], dim=-1)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
         tokens = self.scaled(tokens)
         x = self.embed(tokens)
-        for layer, layer_memory in zip(self.layers, memory.unbind(1), strict=True):
+        for layer, layer_memory in zip(self.layers, memory.unbind(dim=1), strict=True):
             x = layer.step(x, layer_memory, count)
-        return torch.cat([self.norm(x), tokens], -1)
+        return torch.cat([self.norm(x), tokens], dim=-1)
 
 
-def attend(query: Tensor, tokens: Tensor, bias: Tensor) -> Tensor:
-    """Mixes `tokens` (batch, keys, token) for each query (batch, steps, heads, token). `bias` is added to the logits."""
-    logits = (query.flatten(1, 2) @ tokens.mT).unflatten(1, query.shape[1:3]) + bias  # (batch, steps, heads, keys)
-    logits = F.threshold(logits - logits.detach().amax(-1, keepdim=True), -20, -math.inf)  # denormal weights are slow
-    return (logits.softmax(-1).flatten(1, 2) @ tokens).view_as(query)
-
-
-class TrialAttentionLayer(nn.Module):
-    """Half the heads look at the last few tokens. The others recall from the whole trial, and favour high rewards."""
-
-    memory_shape = ()  # keys and values are the trial's tokens; their linear maps are folded into `query` and `output`
-    recent_tokens = 8
-
-    def __init__(self, args: Args) -> None:
-        super().__init__()
-        width, heads, size = args.memory_size, args.attention_heads, token_size(args)
-        self.query = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, heads * size))
-        for weight in self.query[-1].parameters():
-            weight.data.mul_(0.1)
-        self.output, self.feed_forward = nn.Linear(heads * size, width), FeedForwardLayer(args)
-        self.slopes = nn.Buffer(0.5 ** torch.arange(heads // 2), persistent=False)
-        # How much each recalling head favours the reward. They start from broad to nearly an argmax.
-        self.log_greed = nn.Parameter(torch.linspace(math.log(10), math.log(300), heads - heads // 2))
-        reward_column = count_features(args) + 1 + ACTION_DIM + (1 if args.features == "relative" else 0)
-        self.reward_axis = nn.Buffer(torch.eye(size)[reward_column], persistent=False)
-        self.flags = nn.Buffer(torch.tensor([count_features(args)] + ([-1] if args.blind_trials else [])), persistent=False)
-
-    def look_back(self, query: Tensor, trial: Tensor, position: Tensor) -> Tensor:
-        """Each head has its own linear penalty on distance, as in ALiBi."""
-        index = position[:, :1] + torch.arange(1 - self.recent_tokens, position.shape[1], device=trial.device)  # (batch, keys)
-        recent = trial[torch.arange(len(trial), device=trial.device)[:, None], index.clamp(0, trial.shape[1] - 1)]
-        distance = (position[:, :, None] - index[:, None])[:, :, None]  # (batch, steps, 1, keys)
-        hidden = (distance < 0) | (distance >= self.recent_tokens) | (index < 0)[:, None, None]
-        return attend(query, recent, (-self.slopes[:, None] * distance).masked_fill(hidden, -math.inf))
-
-    def recall(self, query: Tensor, trial: Tensor, position: Tensor) -> Tensor:
-        """Distance plays no part. Tokens that came with no reward count only while there are no others."""
-        unrewarded = (trial[..., self.flags] > 0).sum(-1)  # blind, or beside a reset; standardising keeps a set flag above 0
-        sharpness = (position + 2).to(trial.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
-        query = (query + self.log_greed.exp()[:, None] * self.reward_axis) * sharpness[:, :, None, None]
-        future = torch.arange(trial.shape[1], device=trial.device) > position[:, :, None]  # (batch, steps, keys)
-        return attend(query, trial, torch.where(future, -math.inf, -1e4 * unrewarded[:, None])[:, :, None])
-
-    def forward(self, x: Tensor, trial: Tensor, position: Tensor) -> Tensor:
-        size = trial.shape[-1]
-        query = self.query(x).unflatten(-1, (-1, size)).to(trial.dtype) / math.sqrt(size)  # (batch, steps, heads, token)
-        near, far = query.split([len(self.slopes), len(self.log_greed)], 2)
-        with torch.autocast("cuda" if x.is_cuda else "cpu", enabled=False):  # bfloat16 cannot tell close rewards apart
-            mixed = torch.cat([self.look_back(near, trial, position), self.recall(far, trial, position)], 2)
-        return self.feed_forward(x + self.output(mixed.flatten(2)))
+SPARE_TOKENS = 100  # so that a memory that grows is seldom copied
 
 
 class TrialTransformer(SequenceModel):
-    """Its context is the trial so far, in learning as in acting. Its memory is the trial's standardised tokens."""
+    """Attends to the whole trial so far, in learning as in acting. Its memory is the trial's standardised tokens."""
 
-    def __init__(self, args: Args) -> None:
-        super().__init__(args)
-        self.memory_shape = 0, self.token_size
+    def blank_memory(self, num_trials: int) -> Tensor:
+        return self.moments.new_zeros(num_trials, 0, self.token_size)
 
     def with_room(self, memory: Tensor, length: int) -> Tensor:
-        return memory if length <= memory.shape[1] else F.pad(memory, (0, 0, 0, length + 100 - memory.shape[1]))
+        missing = length - memory.shape[1]
+        if missing <= 0:
+            return memory
+        return F.pad(memory, (0, 0, 0, missing + SPARE_TOKENS))
 
-    def forward(self, tokens: Tensor, trial: Tensor, position: Tensor) -> Tensor:  # type: ignore[override]
-        """The window `tokens` stands at `position` (batch, steps) in `trial` (batch, length, token)."""
-        return super().forward(tokens, self.scaled(trial), position)
+    def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
+        assert context is not None
+        return self.states(self.scaled(tokens), Context(self.scaled(context.trial), context.position))
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        memory[torch.arange(len(tokens), device=tokens.device), count] = self.scaled(tokens)
-        return super().forward(tokens[:, None], memory[:, : int(count.max()) + 1], count[:, None])[:, 0]
+        tokens = self.scaled(tokens)
+        memory[torch.arange(len(tokens), device=tokens.device), count] = tokens
+        context = Context(trial=memory[:, : int(count.max()) + 1], position=count[:, None])
+        return self.states(tokens[:, None], context)[:, 0]
+
+    def states(self, tokens: Tensor, context: Context) -> Tensor:
+        """From tokens that are already standardised."""
+        x = self.embed(tokens)
+        for layer in self.layers:
+            x = layer(x, context)
+        return torch.cat([self.norm(x), tokens], dim=-1)
 
 
 def attends_to_trial(args: Args) -> bool:
@@ -554,202 +839,278 @@ def attends_to_trial(args: Args) -> bool:
 
 
 def make_model(args: Args) -> SequenceModel:
-    return TrialTransformer(args) if attends_to_trial(args) else SequenceModel(args)
+    if attends_to_trial(args):
+        return TrialTransformer(TrialAttentionLayer, args)
+    return SequenceModel(LAYERS[args.traj_encoder], args)
 
 
+@torch.no_grad()
 def check_model(args: Args) -> None:
     """Refuses a sequence model that would act (`step`) on other states than it learns from (`forward`)."""
     length = 20 if attends_to_trial(args) else min(args.max_seq_len, 256) + 1
-    with torch.random.fork_rng(devices=[]), torch.no_grad():
+    with torch.random.fork_rng(devices=[]):
         model = make_model(args).double().eval()
         for weight in model.parameters():  # a weight that starts at 0 could hide a difference
             weight.add_(0.02 * torch.randn_like(weight))
-        tokens, position = torch.rand(2, length, model.token_size).double(), torch.arange(length).expand(2, -1)
-        memory = model.with_room(tokens.new_zeros(2, *model.memory_shape), length)
-        stepped = torch.stack([model.step(tokens[:, index], memory, position[:, index]) for index in range(length)], 1)
-        if not torch.allclose(stepped, model(tokens, tokens, position) if attends_to_trial(args) else model(tokens)):
+        tokens = torch.rand(2, length, model.token_size).double()
+        position = torch.arange(length).expand(2, -1)
+        memory = model.with_room(model.blank_memory(2), length)
+        stepped = [model.step(tokens[:, index], memory, position[:, index]) for index in range(length)]
+        if not torch.allclose(torch.stack(stepped, dim=1), model(tokens, Context(tokens, position))):
             raise Refusal(f"`step` and `forward` of {type(model.layers[0]).__name__} disagree; make them give the same states")
 
 
+# ======== 4. Actor and critics. As in AMAGO, they learn for several discounts at once, and the last one acts. ========
+
+
 class SquashedGaussian(NamedTuple):
-    mean: Tensor  # (..., discounts, 4), before the tanh
+    """The distribution of tanh(x), where x is Gaussian."""
+
+    mean: Tensor  # (..., discounts, 4)
     log_std: Tensor
 
-    def sample(self, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Actions and their log-probabilities, from standard normal `noise`."""
-        if noise is None:  # not randn_like, whose repeated calls torch.compile may merge into one
-            noise = torch.randn(self.mean.shape, dtype=self.mean.dtype, device=self.mean.device)
+    def act(self, noise: Tensor) -> Tensor:
+        """The last discount's actions (..., 4), from standard normal `noise` of that shape."""
+        return (self.mean + self.log_std.exp() * noise[..., None, :]).tanh()[..., -1, :]
+
+    def sample(self) -> tuple[Tensor, Tensor]:
+        """Actions and their log-probabilities."""
+        # Not randn_like, whose repeated calls torch.compile may merge into one.
+        noise = torch.randn(self.mean.shape, dtype=self.mean.dtype, device=self.mean.device)
         unsquashed = self.mean + self.log_std.exp() * noise
         return unsquashed.tanh(), self._log_prob(unsquashed, noise)
 
     def log_prob(self, action: Tensor) -> Tensor:
         unsquashed = action.clamp(-0.99, 0.99).atanh()
-        return self._log_prob(unsquashed, (unsquashed - self.mean) / self.log_std.exp())
+        noise = (unsquashed - self.mean) / self.log_std.exp()
+        return self._log_prob(unsquashed, noise)
 
     def _log_prob(self, unsquashed: Tensor, noise: Tensor) -> Tensor:
         log_tanh_slope = 2 * (math.log(2) - unsquashed - F.softplus(-2 * unsquashed))
-        return (-0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi) - log_tanh_slope).sum(-1)
+        log_density = -0.5 * noise.square() - self.log_std - 0.5 * math.log(2 * math.pi)
+        return (log_density - log_tanh_slope).sum(dim=-1)
 
 
 class Actor(nn.Module):
+    """From states (..., state) to a policy for each discount."""
+
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
-        self.net = mlp(state_size, [args.actor_width] * 2, len(args.gammas) * 2 * ACTION_DIM)  # a policy for each discount
+        self.net = mlp(state_size, [args.actor_width] * 2, len(args.gammas) * 2 * ACTION_DIM)
         for weight in self.net[-1].parameters():  # start with a mean near 0 and a std near 1
             weight.data.mul_(0.1)
 
     def forward(self, state: Tensor) -> SquashedGaussian:
-        mean, raw_std = self.net(state).float().unflatten(-1, (-1, 2 * ACTION_DIM)).chunk(2, -1)
-        return SquashedGaussian(mean, 3.5 * (raw_std + 0.5).tanh() - 1.5)  # in (-5, 2)
+        outputs = self.net(state).float().unflatten(-1, (-1, 2 * ACTION_DIM))
+        mean, raw_std = outputs.chunk(2, dim=-1)
+        log_std = 3.5 * (raw_std + 0.5).tanh() - 1.5  # in (-5, 2)
+        return SquashedGaussian(mean, log_std)
+
+
+BIN_MARGIN = 1.1  # the bins cover this multiple of the values that --reward-range allows
 
 
 class Critics(nn.Module):
+    """An ensemble. As in AMAGO-2, each classifies the value into bins, so that tasks with large returns do not dominate."""
+
     def __init__(self, state_size: int, args: Args) -> None:
         super().__init__()
-        self.log_bins = args.bins == "log"
+        self.has_log_bins = args.bins == "log"
         self.discounts = nn.Buffer(torch.tensor(args.gammas) ** args.action_repeat, persistent=False)  # per action
-        lowest, highest = (self.to_bin_scale(1.1 * end / (1 - self.discounts.max())).item() for end in args.reward_range)
+        extreme_values = [BIN_MARGIN * reward / (1 - self.discounts.max()) for reward in args.reward_range]
+        lowest, highest = [self.to_bin_scale(value).item() for value in extreme_values]
         self.centres = nn.Buffer(torch.linspace(lowest, highest, args.num_bins), persistent=False)
-        inputs = state_size + 1 + ACTION_DIM
+        inputs = state_size + 1 + ACTION_DIM  # the 1 tells the discounts apart
         self.nets = nn.ModuleList(mlp(inputs, [args.critic_width] * 2, args.num_bins) for _ in range(args.num_critics))
 
     def to_bin_scale(self, value: Tensor) -> Tensor:
-        return value.sign() * value.abs().log1p() if self.log_bins else value
+        if self.has_log_bins:
+            return value.sign() * value.abs().log1p()
+        return value
 
     def from_bin_scale(self, position: Tensor) -> Tensor:
-        return position.sign() * position.abs().expm1() if self.log_bins else position
+        if self.has_log_bins:
+            return position.sign() * position.abs().expm1()
+        return position
 
     def forward(self, state: Tensor, action: Tensor) -> Tensor:
-        """Logits over bins of the value: from (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
-        horizon = (1 / (1 - self.discounts)).log1p()[:, None]
-        context = [x.expand(*action.shape[:-1], -1) for x in (state[..., None, :], horizon - horizon.mean())]
-        inputs = torch.cat([*context, action], -1)
+        """Logits over the bins: from (..., state) and (..., discounts, 4) to (critics, ..., discounts, bins)."""
+        shape = (*action.shape[:-1], -1)
+        log_horizon = (1 / (1 - self.discounts)).log1p()[:, None]
+        log_horizon = log_horizon - log_horizon.mean()
+        inputs = torch.cat([state[..., None, :].expand(shape), log_horizon.expand(shape), action], dim=-1)
         return torch.stack([net(inputs) for net in self.nets]).float()
 
     def value(self, logits: Tensor) -> Tensor:
-        return self.from_bin_scale((logits.softmax(-1) * self.centres).sum(-1))
+        mean_position = (logits.softmax(dim=-1) * self.centres).sum(dim=-1)
+        return self.from_bin_scale(mean_position)
 
     def project(self, returns: Tensor, probs: Tensor) -> Tensor:
         """Splits the probability of each return between the two bins around it. From (..., returns) to (..., bins)."""
-        bins, width = len(self.centres), self.centres[1] - self.centres[0]
-        position = ((self.to_bin_scale(returns) - self.centres[0]) / width).clamp(0, bins - 1)
-        below = position.long().clamp(0, bins - 2)
-        above_probs = probs * (position - below)
-        label = probs.new_zeros(*probs.shape[:-1], bins).scatter_add(-1, below, probs - above_probs)
-        return label.scatter_add(-1, below + 1, above_probs)
+        num_bins = len(self.centres)
+        bin_width = self.centres[1] - self.centres[0]
+        position = ((self.to_bin_scale(returns) - self.centres[0]) / bin_width).clamp(0, num_bins - 1)
+        bin_below = position.long().clamp(0, num_bins - 2)
+        probs_above = probs * (position - bin_below)
+        label = probs.new_zeros(*probs.shape[:-1], num_bins)
+        label = label.scatter_add(-1, bin_below, probs - probs_above)
+        return label.scatter_add(-1, bin_below + 1, probs_above)
 
 
-def task_axis(network: str, key: str, args: Args) -> tuple[int, int] | None:
-    return (0, 0) if network == "tasks" else None  # for --init-from: the dimension with an entry per task, and its offset
+def task_axis(network: str, key: str, args: Args) -> "TaskAxis | None":
+    """For --init-from: where a saved tensor has an entry for each task, if it has."""
+    if network == "tasks":
+        return TaskAxis(dim=0, first=0)
+    return None
 
 
-# --- shared: warm start schedule ---
-def warm_start_schedule(run: "Run", filling_steps: int) -> tuple[float, Tensor]:
-    """The actor's share of its learning rate, and the weight of each task's penalty towards the parent's actions."""
-    args, filling_rounds = run.args, max(math.ceil(filling_steps / run.round_steps) - 1, 0)
-    rounds = max(run.env_steps // run.round_steps - filling_rounds, 0)
-    thawed = np.clip((rounds + 1) / args.frozen_rounds - 1, 0, 1) if args.init_from and args.frozen_rounds else 1
-    weight = 0.5 ** (rounds / args.anchor_rounds) if args.anchor_rounds else 0.0
-    return float(thawed), torch.tensor([weight if name in run.parent_tasks else 0.0 for name in run.task_names])
-
-
-def set_rate(group: Record, rate: float) -> None:
-    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
-    group["lr"] = group["lr"].fill_(rate) if isinstance(group["lr"], Tensor) else rate
+# ======== 5. Replay buffer ========
 
 
 # --- shared: episode store ---
-class EpisodeStore:
-    """A ring of whole episodes on the training device."""
+Stored = TypeVar("Stored", bound=NamedTuple)  # float32 tensors, each with a first axis of episodes
 
-    def __init__(self, capacity: int, shapes: Record, device: torch.device) -> None:
-        self.capacity, self.count = capacity, 0  # episodes that fit, and episodes ever added
-        check_memory(4 * capacity * sum(math.prod(shape) for shape in shapes.values()), device, "--buffer-size")
-        self.arrays = {name: torch.empty(capacity, *shape, device=device) for name, shape in shapes.items()}
 
-    def slots(self, first: int, end: int) -> Tensor:
-        return torch.arange(first, end) % self.capacity
+class EpisodeStore(Generic[Stored]):
+    """A ring of whole episodes on the training device. `blank` is one episode, which gives the shapes."""
 
-    def add(self, episodes: Tensors) -> None:
-        """An array that `episodes` leaves out gets zeros."""
-        end = self.count + len(next(iter(episodes.values())))
-        for name, array in self.arrays.items():
-            array[self.slots(self.count, end)] = episodes[name].to(array) if name in episodes else 0
+    def __init__(self, blank: Stored, capacity: int, device: torch.device) -> None:
+        check_memory(capacity * sum(field.nbytes for field in blank), device, "--buffer-size")
+        self.capacity = capacity  # in episodes; one that ends early takes the room of a whole one
+        self.count = 0  # episodes ever stored
+        self.stored = blank._make(torch.empty(capacity, *field.shape[1:], device=device) for field in blank)
+
+    def store(self, episodes: Stored) -> None:
+        """Overwrites the oldest episodes."""
+        end = self.count + len(episodes[0])
+        slots = torch.arange(self.count, end) % self.capacity
+        for stored, new in zip(self.stored, episodes, strict=True):
+            stored[slots] = new.to(stored)
         self.count = end
 
 
 # --- end ---
 
 
+class Trajectories(NamedTuple):
+    """Whole trials, all in float32. `length` counts actions. An episode that ends early leaves no gap before the next."""
+
+    tokens: Tensor  # (trials, length + 1, token) the last one played holds the trial's true last observation
+    action: Tensor  # (trials, length, 4)
+    reward: Tensor  # (trials, length) raw; the mean over the steps for which the action was to be held
+    terminated: Tensor  # (trials, length) 1 where a value ends, which it does not at a time limit
+    task: Tensor  # (trials,)
+    unplayed: Tensor  # (trials,) the actions that early ends cut off
+    to_best: Tensor  # (trials, length, 0) room for the target of an aid, hindsight
+
+
 class Batch(NamedTuple):
-    """Windows of trials. A window that a trial's end cuts short is padded on the right."""
+    """Windows of trials. A window that either end of its trial cuts short is padded on the right."""
 
     tokens: Tensor  # (batch, steps + 1, token)
     action: Tensor  # (batch, steps, 4)
-    reward: Tensor  # (batch, steps) as --log-rewards shapes it
-    terminated: Tensor  # (batch, steps) 1 where a value ends, which it does not at a time limit
+    reward: Tensor  # (batch, steps) as `Replay.shape_rewards` gives it
+    terminated: Tensor  # (batch, steps)
     valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
     task: Tensor  # (batch,) picks the temperature; no network sees it
-    context: tuple = ()  # for --context trial: each window's trial (batch, length, token), and its positions there
-    to_best: Any = None  # (batch, steps, 7) from the pose to that at the trial's best reward, for --hindsight-weight
+    context: Context | None = None
+    to_best: Tensor | None = None
 
 
-def shaped_reward(reward: Tensor, args: Args) -> Tensor:
-    lowest, highest = args.reward_range
-    reward = bounded(reward, args)
-    log_reward = (100 * reward.clamp(min=0)).log1p() * (highest / math.log1p(100 * highest))  # keeps 0 and the highest
-    return reward.lerp(log_reward + reward.clamp(lowest, 0), args.log_rewards)
+class Replay(EpisodeStore[Trajectories]):
+    """A ring of whole trials, with their raw rewards.
 
-
-class Replay(EpisodeStore):
-    """Whole trials with their raw rewards. A trial's episodes follow each other with no gap, however early they end."""
+    `plan` gives each trial its chance, once an iteration. `sample` then needs no CPU, and so fits in a CUDA graph.
+    """
 
     def __init__(self, args: Args, device: torch.device) -> None:
-        self.args, self.length = args, args.k * math.ceil(args.episode_length / args.action_repeat)  # in actions
-        self.shapes: dict[str, tuple[int, ...]] = {
-            "tokens": (self.length + 1, token_size(args)),  # the last one is the trial's true last observation
-            "action": (self.length, ACTION_DIM),
-            "reward": (self.length,),  # the mean over the steps for which the action was to be held
-            "terminated": (self.length,),
-            "task": (),
-            "unplayed": (),  # the actions that early ends cut off
-        }
-        self.shapes |= {"to_best": (self.length, POSE)} if args.hindsight_weight else {}
-        super().__init__(args.buffer_size // (args.k * args.episode_length), self.shapes, device)
-        self.steps, self.first_column = min(args.max_seq_len, self.length), count_features(args)
-        self.starts = self.length + self.steps - 1  # windows overhang both ends, so that every step is drawn equally often
-        self.cumulative_odds = torch.zeros(self.capacity, dtype=torch.float64, device=device)
+        self.args = args
+        self.device = device
+        self.layout = token_layout(args)
+        self.length = args.k * math.ceil(args.episode_length / args.action_repeat)  # of a trial, in actions
+        self.window = min(args.max_seq_len, self.length)
+        self.windows_per_trial = self.length + self.window - 1  # they overhang both ends, so all steps are drawn alike
+        super().__init__(self.blank_trials(1), args.buffer_size // (args.k * args.episode_length), device)
+        self.cumulative_chance = torch.zeros(self.capacity, dtype=torch.float64, device=device)
 
-    def plan(self, shares: ndarray) -> None:
-        """Gives each task its share of the windows, however many trials it has, until the replay next changes."""
-        tasks = self.arrays["task"][: self.count].long().cpu()
-        sizes = 1 - self.arrays["unplayed"][: self.count].cpu().double() / self.starts
-        cumulative = (torch.from_numpy(shares)[tasks] * sizes / tasks.bincount(sizes)[tasks]).cumsum(0)
-        self.cumulative_odds.fill_(1)[: len(tasks)] = cumulative / cumulative[-1]
+    def blank_trials(self, count: int) -> Trajectories:
+        return Trajectories(
+            tokens=torch.zeros(count, self.length + 1, self.layout.size),
+            action=torch.zeros(count, self.length, ACTION_DIM),
+            reward=torch.zeros(count, self.length),
+            terminated=torch.zeros(count, self.length),
+            task=torch.zeros(count),
+            unplayed=torch.zeros(count),
+            to_best=torch.zeros(count, self.length, 0),
+        )
+
+    def plan(self, task_shares: ndarray) -> None:
+        """Gives each task its share of the windows, however many trials it has, until the buffer next changes."""
+        tasks = self.stored.task[: self.count].long().cpu()
+        sizes = 1 - self.stored.unplayed[: self.count].cpu().double() / self.windows_per_trial
+        task_sizes = tasks.bincount(weights=sizes)
+        chances = torch.from_numpy(task_shares)[tasks] * sizes / task_sizes[tasks]
+        cumulative = chances.cumsum(dim=0)
+        self.cumulative_chance.fill_(1)
+        self.cumulative_chance[: len(tasks)] = cumulative / cumulative[-1]
+
+    def shape_rewards(self, reward: Tensor) -> Tensor:
+        """The rewards that learning sees."""
+        return bounded(reward, self.args)
 
     def sample(self) -> Batch:
-        args, arrays, device = self.args, self.arrays, self.cumulative_odds.device
-        draws = torch.rand(args.batch_size, 1, dtype=torch.float64, device=device)
-        slot = torch.searchsorted(self.cumulative_odds, draws)  # (batch, 1)
-        length = self.length - arrays["unplayed"][slot].long()
-        end = 1 + torch.randint_like(slot, self.starts * 2**10) % (length + self.steps - 1)
-        index = (end - self.steps).clamp(min=0) + torch.arange(self.steps + 1, device=device)  # (batch, steps + 1)
-        position, step = index.minimum(length), index[:, :-1].minimum(length - 1)
-        tokens, terminated = arrays["tokens"][slot, position], arrays["terminated"][slot, step]
+        stored = self.stored
+        draws = torch.rand(self.args.batch_size, 1, dtype=torch.float64, device=self.device)
+        slot = torch.searchsorted(self.cumulative_chance, draws)  # (batch, 1)
+        length = self.length - stored.unplayed[slot].long()
+        large_numbers = torch.randint_like(slot, self.windows_per_trial * 2**10)  # randint takes only one limit
+        end = 1 + large_numbers % (length + self.window - 1)
+        start = (end - self.window).clamp(min=0)
+
+        index = start + torch.arange(self.window + 1, device=self.device)  # (batch, steps + 1)
+        token_index = index.minimum(length)
+        action_index = index[:, :-1].minimum(length - 1)
+        tokens = stored.tokens[slot, token_index]
+        terminated = stored.terminated[slot, action_index]
         valid = index[:, :-1] < end.minimum(length)
-        if args.value_span == "episode":  # a reset is no state to bootstrap from
-            valid &= (tokens[:, 1:, self.first_column] == 0) | (terminated > 0)
-        action, reward = arrays["action"][slot, step], shaped_reward(arrays["reward"][slot, step], args)
-        context = (arrays["tokens"].index_select(0, slot[:, 0]), position) if attends_to_trial(args) else ()
-        to_best = arrays["to_best"][slot, step] if args.hindsight_weight else None
-        return Batch(tokens, action, reward, terminated, valid.float(), arrays["task"][slot[:, 0]].long(), context, to_best)
+        if self.args.value_span == "episode":  # a reset is no state to bootstrap from
+            stays_in_episode = tokens[:, 1:, self.layout.is_first] == 0
+            valid &= stays_in_episode | (terminated > 0)
+
+        context = None
+        if attends_to_trial(self.args):
+            context = Context(trial=stored.tokens.index_select(0, slot[:, 0]), position=token_index)
+        return Batch(
+            tokens=tokens,
+            action=stored.action[slot, action_index],
+            reward=self.shape_rewards(stored.reward[slot, action_index]),
+            terminated=terminated,
+            valid=valid.float(),
+            task=stored.task[slot[:, 0]].long(),
+            context=context,
+            to_best=stored.to_best[slot, action_index],
+        )
 
 
-# Losses. Their `state` (batch, steps, state) is the sequence model's output before each action. Each gives one value per
+# ======== 6. Losses and the update ========
+# A loss's `state` (batch, steps, state) is the sequence model's output before each action. Each loss gives one value per
 # sample, (batch, steps). To weight tasks, multiply it by weights[batch.task, None].
 
-ACTOR_WEIGHTS = {"gradient": (1.0, 0.0), "agent": (1.0, 0.1), "multitask": (0.0, 1.0)}  # policy gradient, cloning
-CRITIC_WEIGHT, ADVANTAGE_SAMPLES = 10.0, 3
+
+class ActorWeights(NamedTuple):
+    """Of the two terms of the actor's loss."""
+
+    policy_gradient: float
+    cloning: float
+
+
+ACTOR_WEIGHTS = {  # by --agent-type
+    "gradient": ActorWeights(policy_gradient=1.0, cloning=0.0),
+    "agent": ActorWeights(policy_gradient=1.0, cloning=0.1),
+    "multitask": ActorWeights(policy_gradient=0.0, cloning=1.0),
+}
+CRITIC_WEIGHT = 10.0  # against the actor's loss, since both train the sequence model
+ADVANTAGE_SAMPLES = 3  # fresh actions that a stored one is compared with
 
 
 def valid_mean(values: Tensor, batch: Batch) -> Tensor:
@@ -758,252 +1119,856 @@ def valid_mean(values: Tensor, batch: Batch) -> Tensor:
 
 def td_targets(reward: Tensor, valid: Tensor, next_value: Tensor, discounts: Tensor, n_step: int) -> Tensor:
     """n-step returns (batch, steps, discounts). They bootstrap early where validity ends. A termination's discount is 0."""
+    next_is_valid = F.pad(valid[:, 1:], (0, 1))[..., None] > 0
     target = reward[..., None] + discounts * next_value
-    goes_on = F.pad(valid[:, 1:], (0, 1))[..., None] > 0
     for _ in range(n_step - 1):
-        target = reward[..., None] + discounts * torch.where(goes_on, target.roll(-1, 1), next_value)
+        next_target = target.roll(-1, dims=1)
+        target = reward[..., None] + discounts * torch.where(next_is_valid, next_target, next_value)
     return target
 
 
 def target_returns(actor: Actor, critics: Critics, next_state: Tensor, batch: Batch, args: Args) -> tuple[Tensor, Tensor]:
     """Returns and their probabilities (batch, steps, discounts, returns): one for each bin, or one in all for two-hot."""
-    logits = critics(next_state, actor(next_state).sample()[0])  # (critics, batch, steps, discounts, bins)
+    next_action, _ = actor(next_state).sample()
+    logits = critics(next_state, next_action)  # (critics, batch, steps, discounts, bins)
     discounts = critics.discounts * (1 - batch.terminated[..., None])
-    if args.targets == "two-hot":  # of two critics drawn at random; the policy gradient needs their minimum
-        pair = critics.value(logits).gather(0, torch.randint(len(logits), (2, *discounts.shape), device=logits.device))
-        next_value = pair.mean(0) if args.agent_type == "multitask" else pair.amin(0)
+
+    if args.targets == "two-hot":  # as in AMAGO-2, from two critics drawn at random
+        drawn = torch.randint(len(logits), (2, *discounts.shape), device=logits.device)
+        two_values = critics.value(logits).gather(0, drawn)
+        if ACTOR_WEIGHTS[args.agent_type].policy_gradient:  # which would exploit an overestimate
+            next_value = two_values.amin(dim=0)
+        else:
+            next_value = two_values.mean(dim=0)
         returns = td_targets(batch.reward, batch.valid, next_value, discounts, args.n_step)[..., None]
         return returns, torch.ones_like(returns)
-    probs = logits.softmax(-1).mean(0)
-    values = critics.from_bin_scale(critics.centres).expand_as(probs).flatten(2)
-    discounts = discounts[..., None].expand_as(probs).flatten(2)
-    returns = td_targets(batch.reward, batch.valid, values, discounts, args.n_step)
+
+    # As in C51, each bin's value is shifted by the rewards, and keeps its probability.
+    next_probs = logits.softmax(dim=-1).mean(dim=0)
+    bin_values = critics.from_bin_scale(critics.centres).expand_as(next_probs)
+    bin_discounts = discounts[..., None].expand_as(next_probs)
+    returns = td_targets(batch.reward, batch.valid, bin_values.flatten(2), bin_discounts.flatten(2), args.n_step)
     # With no rewards and no discount, this picks the state that each return bootstraps from.
-    picked = td_targets(torch.zeros_like(batch.reward), batch.valid, probs.flatten(2), probs.new_ones(1), args.n_step)
-    return returns.view_as(probs), picked.view_as(probs)
+    no_reward = torch.zeros_like(batch.reward)
+    probs = td_targets(no_reward, batch.valid, next_probs.flatten(2), next_probs.new_ones(1), args.n_step)
+    return returns.view_as(next_probs), probs.view_as(next_probs)
 
 
 def critic_loss(critics: Critics, state: Tensor, batch: Batch, label: Tensor) -> Tensor:
-    """Cross-entropy to the `label`, (batch, steps, discounts, bins)."""
+    """The cross-entropy to `label` (batch, steps, discounts, bins), averaged over the critics and the discounts."""
     action = batch.action[:, :, None].expand(-1, -1, len(critics.discounts), -1)
-    return -(label * critics(state, action).log_softmax(-1)).sum(-1).mean(0).mean(2)
+    log_probs = critics(state, action).log_softmax(dim=-1)
+    return -(label * log_probs).sum(dim=-1).mean(dim=0).mean(dim=2)
 
 
-def actor_loss(actor: Actor, critics: Critics, state: Tensor, batch: Batch, weights: tuple, alpha: Tensor) -> tuple:
-    """The policy gradient and filtered cloning by their `weights`, less `alpha` (batch,) times the entropy; and log π."""
+def frozen_values(critics: Critics, state: Tensor, action: Tensor) -> Tensor:
+    """Q(s, a), (critics, batch, steps, discounts). Gradients reach the action, but neither the critics nor the state."""
     frozen = {name: weight.detach() for name, weight in critics.named_parameters()}
+    return critics.value(torch.func.functional_call(critics, frozen, (state.detach(), action)))
 
-    def values(action: Tensor) -> Tensor:  # no gradient reaches the critics, or the state through them
-        return critics.value(torch.func.functional_call(critics, frozen, (state.detach(), action)))
 
+@torch.no_grad()
+def has_advantage(critics: Critics, state: Tensor, action: Tensor, policy: SquashedGaussian) -> Tensor:
+    """Whether each action is better than the policy's usual ones, (batch, steps, discounts)."""
+    fresh_values = []
+    for _ in range(ADVANTAGE_SAMPLES):
+        fresh_action, _ = policy.sample()
+        fresh_values.append(critics.value(critics(state, fresh_action)))
+    usual_value = torch.stack(fresh_values).mean(dim=(0, 1))
+    return critics.value(critics(state, action)).mean(dim=0) > usual_value
+
+
+def actor_loss(
+    actor: Actor, critics: Critics, state: Tensor, batch: Batch, weights: tuple[float, float], alpha: Tensor
+) -> tuple[Tensor, Tensor]:
+    """α log π(ã|s) - w₁ (1 - γ) min Q(s, ã) - w₂ [A(s, a) > 0] log π(a|s), for a fresh action ã and the stored one, a.
+
+    `alpha` is (batch,). It also returns log π(ã|s), (batch, steps, discounts), for the temperatures.
+    """
     gradient_weight, cloning_weight = weights
     policy = actor(state)
-    action, log_prob = policy.sample()  # (batch, steps, discounts, 4) and (batch, steps, discounts)
+    action, log_prob = policy.sample()
     loss = alpha[:, None, None] * log_prob
     if gradient_weight:  # in rewards per step, so that all discounts count alike
-        loss = loss - gradient_weight * (1 - critics.discounts) * values(action).amin(0)
+        value = frozen_values(critics, state, action).amin(dim=0)
+        loss = loss - gradient_weight * (1 - critics.discounts) * value
     if cloning_weight:
-        played = batch.action[:, :, None].expand_as(action)
-        with torch.no_grad():
-            usual = torch.stack([values(policy.sample()[0]) for _ in range(ADVANTAGE_SAMPLES)]).mean((0, 1))
-            weight = torch.where(values(played).mean(0) > usual, cloning_weight, 0.0)
-        loss = loss - weight * policy.log_prob(played)
-    return loss.mean(2), log_prob.detach()
+        stored_action = batch.action[:, :, None].expand_as(action)
+        is_cloned = has_advantage(critics, state, stored_action, policy)
+        loss = loss - torch.where(is_cloned, cloning_weight, 0.0) * policy.log_prob(stored_action)
+    return loss.mean(dim=2), log_prob.detach()
 
 
-def hindsight_loss(guess: Tensor, batch: Batch) -> Tensor:
-    """The error of a `guess` at `batch.to_best`. Guessing well takes both inference and recall."""
-    target = (40 * batch.to_best).asinh()  # the last centimetres matter most
-    return F.smooth_l1_loss(guess.float(), target, reduction="none").mean(-1)
+@torch.no_grad()
+def polyak_update(target: nn.Module, source: nn.Module, rate: float) -> None:
+    """target ← (1 - rate) target + rate source, for all weights in one kernel."""
+    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)
+
+
+class Objective(NamedTuple):
+    """A loss to minimise, and figures to log, in the order of LOGGED."""
+
+    loss: Tensor
+    figures: list[Tensor]
+
+
+LOGGED = ["qf_loss", "qf_target", "actor_loss", "entropy"]
 
 
 class Learner(nn.Module):
-    """The networks, their optimiser, and the update."""
+    """The networks, their optimiser and the update. As in AMAGO, one loss trains all of them, the sequence model included."""
 
-    def __init__(self, model: Any, num_tasks: int, args: Args, replay: Any, device: torch.device) -> None:
+    def __init__(self, model: Any, num_tasks: int, args: Args, sample: Callable[[], Batch], device: torch.device) -> None:
         super().__init__()
-        self.model, self.args, self.replay = model, args, replay
-        self.actor, self.critics = Actor(model.state_size, args), Critics(model.state_size, args)
+        self.args = args
+        self.sample = sample
+        self.updates = 0
+
+        self.model = model
+        self.actor = Actor(model.state_size, args)
+        self.critics = Critics(model.state_size, args)
         self.target_actor = copy.deepcopy(self.actor).requires_grad_(False)  # only two-hot targets use it
         self.target_critics = copy.deepcopy(self.critics).requires_grad_(False)
         self.log_alpha = nn.Parameter(torch.zeros(num_tasks))  # relative to --alpha
-        self.hindsight = nn.Linear(args.memory_size, POSE) if args.hindsight_weight else nn.Identity()
-        policy = nn.ModuleDict({"model": model, "actor": self.actor})
-        self.parent: Any = copy.deepcopy(policy).requires_grad_(False) if args.init_from else None
         self.to(device)
-        groups: list[Record] = [{"params": [*policy.parameters()]}]
-        groups.append({"params": [*self.critics.parameters(), *self.hindsight.parameters()]})
-        self.weights = groups[0]["params"] + groups[1]["params"]
-        groups.append({"params": [self.log_alpha], "weight_decay": 0})
-        graphed = args.compile and device.type == "cuda"
-        self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=graphed)
+
+        self.is_graphed = uses_cuda_graph(args, device)
+        self.graphs: dict[bool, CudaGraphed] = {}  # by whether the update trains the actor
+        groups: list[Json] = [
+            {"params": [*self.model.parameters(), *self.actor.parameters()]},
+            {"params": [*self.critics.parameters()]},
+            {"params": [self.log_alpha], "weight_decay": 0},
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=args.weight_decay, fused=True, capturable=self.is_graphed)
         for group in self.optimizer.param_groups:  # a tensor, so that a CUDA graph follows the warm-up
             group["lr"] = torch.zeros((), device=device)
-        self.losses = accelerated(self._losses, args, device)
-        steps = [functools.partial(self._update, train_actor) for train_actor in (False, True)]
-        self.update_critics, self.update_all = (CudaGraphed(step) if graphed else step for step in steps)
-        self.updates = 0
-        self.thawed, self.anchors = 1.0, torch.zeros(num_tasks, device=device)  # see `warm_start_schedule`
-        self.latest = torch.zeros(4, device=device)  # figures to log; read once a round, because reading waits for the GPU
 
-    def _losses(self, batch: Batch, train_actor: bool) -> tuple[Tensor, Tensor]:
-        """The total loss, and figures to log."""
-        args, states = self.args, self.model(batch.tokens, *batch.context)
-        with torch.no_grad():
-            next_actor = self.target_actor if args.targets == "two-hot" else self.actor
-            returns, probs = target_returns(next_actor, self.target_critics, states[:, 1:], batch, args)
-            label = self.critics.project(returns, probs)
-        loss = critic_loss(self.critics, states[:, :-1], batch, label)
-        figures = [valid_mean(loss, batch), valid_mean((returns * probs).sum(-1)[..., -1], batch)]
-        total = CRITIC_WEIGHT * figures[0]
-        if args.hindsight_weight:
-            loss = hindsight_loss(self.hindsight(states[:, :-1, : args.memory_size]), batch)
-            total = total + args.hindsight_weight * valid_mean(loss, batch)
-        if train_actor and self.parent is not None:  # critics that have seen only its actions cannot yet judge others
-            original = self.parent.actor(self.parent.model(batch.tokens, *batch.context)[:, :-1])
-            drift = self.actor(states[:, :-1]).mean.tanh() - original.mean.tanh()
-            total = total + valid_mean((self.anchors[batch.task, None, None] * drift.square().sum(3)).mean(2), batch)
-        if train_actor:
-            log_alpha = self.log_alpha[batch.task]
-            alpha = args.alpha * log_alpha.detach().exp()
-            loss, log_prob = actor_loss(self.actor, self.critics, states[:, :-1], batch, ACTOR_WEIGHTS[args.agent_type], alpha)
-            figures += [valid_mean(loss, batch), -valid_mean(log_prob[..., -1], batch)]
-            total = total + figures[2]
-            if args.alpha:
-                total = total - valid_mean((log_alpha[:, None, None] * (log_prob + args.target_entropy)).mean(2), batch)
-        return total, torch.stack(figures).detach()
-
-    def _update(self, train_actor: bool) -> None:
-        total, figures = self.losses(self.replay.sample(), train_actor)
-        self.optimizer.zero_grad()
-        total.backward()
-        if self.args.max_grad_norm:
-            nn.utils.clip_grad_norm_(self.weights, self.args.max_grad_norm)
-        self.optimizer.step()
-        self.latest[: len(figures)] = figures
-        with torch.no_grad():
-            if train_actor:
-                torch._foreach_lerp_([*self.target_critics.parameters()], [*self.critics.parameters()], self.args.tau)
-            if train_actor and self.args.targets == "two-hot":
-                torch._foreach_lerp_([*self.target_actor.parameters()], [*self.actor.parameters()], self.args.tau)
+        self.fast_objective = accelerated(self.objective, args, device)  # under --amp and --compile
+        # Figures to log stay on the device until the iteration ends, because reading them waits for the GPU.
+        self.latest = torch.zeros(len(LOGGED), device=device)
 
     def update(self) -> None:
-        if not self.updates:  # --init-from may have replaced the networks
-            self.target_actor.load_state_dict(self.actor.state_dict())
-            self.target_critics.load_state_dict(self.critics.state_dict())
-            for name, network in (self.parent or {}).items():
-                network.load_state_dict(getattr(self, name).state_dict())
+        if self.updates == 0:
+            self.copy_networks()
         self.updates += 1
+        for group, rate in zip(self.optimizer.param_groups, self.learning_rates(), strict=True):
+            set_rate(group, rate)
+
+        trains_actor = self.updates % self.args.policy_frequency == 0
+        if not self.is_graphed:
+            self.gradient_step(trains_actor)
+            return
+        if trains_actor not in self.graphs:
+            self.graphs[trains_actor] = CudaGraphed(functools.partial(self.gradient_step, trains_actor))
+        self.graphs[trains_actor]()
+
+    def gradient_step(self, trains_actor: bool) -> None:
+        args = self.args
+        loss, figures = self.fast_objective(self.sample(), trains_actor)
+        self.optimizer.zero_grad()
+        loss.backward()
+        if args.max_grad_norm:
+            policy_group, critic_group, _ = self.optimizer.param_groups
+            nn.utils.clip_grad_norm_(policy_group["params"] + critic_group["params"], args.max_grad_norm)
+        self.optimizer.step()
+        self.latest[: len(figures)] = figures
+        if trains_actor:
+            polyak_update(self.target_critics, self.critics, args.tau)
+            if args.targets == "two-hot":
+                polyak_update(self.target_actor, self.actor, args.tau)
+
+    def objective(self, batch: Batch, trains_actor: bool) -> tuple[Tensor, Tensor]:
+        """The total loss, and figures to log."""
+        states = self.model(batch.tokens, batch.context)  # (batch, steps + 1, state)
+        state = states[:, :-1]
+        loss, figures = self.critic_objective(state, states[:, 1:], batch)
+        if trains_actor:
+            actor_part = self.actor_objective(state, batch)
+            loss = loss + actor_part.loss
+            figures = figures + actor_part.figures
+        return loss, torch.stack(figures).detach()
+
+    def critic_objective(self, state: Tensor, next_state: Tensor, batch: Batch) -> Objective:
+        with torch.no_grad():
+            next_actor = self.target_actor if self.args.targets == "two-hot" else self.actor
+            returns, probs = target_returns(next_actor, self.target_critics, next_state, batch, self.args)
+            label = self.critics.project(returns, probs)
+            acting_target = (returns * probs).sum(dim=-1)[..., -1]
+        loss = valid_mean(critic_loss(self.critics, state, batch, label), batch)
+        return Objective(CRITIC_WEIGHT * loss, figures=[loss, valid_mean(acting_target, batch)])
+
+    def actor_objective(self, state: Tensor, batch: Batch) -> Objective:
+        """As in SAC, a task's temperature rises while its entropy is below the target."""
+        args = self.args
+        log_alpha = self.log_alpha[batch.task]
+        alpha = args.alpha * log_alpha.detach().exp()
+        losses, log_prob = actor_loss(self.actor, self.critics, state, batch, ACTOR_WEIGHTS[args.agent_type], alpha)
+        loss = valid_mean(losses, batch)
+        figures = [loss, -valid_mean(log_prob[..., -1], batch)]
+        if args.alpha:
+            missing_entropy = log_prob + args.target_entropy
+            loss = loss - valid_mean((log_alpha[:, None, None] * missing_entropy).mean(dim=2), batch)
+        return Objective(loss, figures)
+
+    def copy_networks(self) -> None:
+        """Before the first update, and so after --init-from has replaced the networks."""
+        self.target_actor.load_state_dict(self.actor.state_dict())
+        self.target_critics.load_state_dict(self.critics.state_dict())
+
+    def learning_rates(self) -> list[float]:
+        """Of the sequence model and the actor, of the critics, and of the temperatures."""
         rate = self.args.learning_rate * min(1, self.updates / self.args.warmup_updates)
-        for group, share in zip(self.optimizer.param_groups, (self.thawed, 1, self.thawed), strict=True):
-            set_rate(group, share * rate)
-        update = self.update_critics if self.updates % self.args.policy_frequency else self.update_all
-        update()
+        return [rate, rate, rate]
 
-    def metrics(self) -> Record:
-        tags = ("losses/qf_loss", "losses/qf_target", "losses/actor_loss", "losses/entropy", "losses/alpha")
-        return dict(zip(tags, [*self.latest.tolist(), self.args.alpha * self.log_alpha.exp().mean().item()], strict=True))
+    def start_iteration(self, run: "Run") -> None:
+        """The place for a schedule that follows the run's progress."""
 
-    def get_extra_state(self) -> Record:  # makes state_dict() all that resuming needs
+    def losses(self) -> dict[str, float]:
+        """Those of the latest update."""
+        metrics = {f"losses/{name}": value for name, value in zip(LOGGED, self.latest.tolist(), strict=True)}
+        metrics["losses/alpha"] = self.args.alpha * self.log_alpha.exp().mean().item()
+        return metrics
+
+    def get_extra_state(self) -> StateDict:
+        """With this, `state_dict` is all that resuming needs."""
         return {"updates": self.updates, "latest": self.latest, "moments": self.optimizer.state_dict()["state"]}
 
-    def set_extra_state(self, state: Record) -> None:
-        self.updates, self.latest[:] = state["updates"], state["latest"]
-        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state["moments"]})
+    def set_extra_state(self, state: StateDict) -> None:
+        self.updates = state["updates"]
+        self.latest.copy_(state["latest"])
+        self.optimizer.load_state_dict({**self.optimizer.state_dict(), "state": state["moments"]})
 
 
-def correlated(previous: Tensor, fresh: Tensor, args: Args) -> Tensor:
+# ======== 7. The trained agent ========
+
+RECURRENT_INFO_SIZE = ACTION_DIM + 2  # what Meta-World's recurrent_info_in_obs appends to an observation; it is ignored
+
+
+class Agent:
+    """The policy behind `metaworld.evaluation.MetaLearningAgent`. It holds each action for `action_repeat` calls.
+
+    It samples its actions, or it could not search for the goal. Every trial reads the same endless sequence of noise from
+    its start. So scores repeat, and yet no episode of a trial has the noise of another.
+    """
+
+    def __init__(self, weights: StateDict, args: Args) -> None:
+        self.args = args
+        self.task_names = task_names(args)
+        self.observation_size = observation_size(args)
+        # In float64, an action does not depend on the rest of its batch, so anyone's evaluation repeats ours.
+        self.model = make_model(args).double().eval().requires_grad_(False)
+        self.actor = Actor(self.model.state_size, args).double().eval().requires_grad_(False)
+        self.model.load_state_dict(weights["model"])
+        self.actor.load_state_dict(weights["actor"])
+        self.noise_stream = np.random.RandomState(0)
+        self.noise: list[ndarray] = []  # the sequence, as far as any trial has read it
+        self.init()
+
+    def init(self, num_trials: int = 0) -> None:
+        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
+        self.tokenizer = make_tokenizer(num_trials, self.args)
+        self.memory = self.model.blank_memory(num_trials)
+        self.num_tokens = np.zeros(num_trials, int)  # in the memory
+        self.noise_read = np.zeros(num_trials, int)
+        self.steps = np.zeros(num_trials, int)  # of the episode
+        self.actions = np.zeros((num_trials, ACTION_DIM), np.float32)  # those that are being held
+        self.reward_sum = np.zeros(num_trials)  # since the action began
+        self.reward_count = np.zeros(num_trials, int)
+
+    def reset(self, env_mask: ndarray) -> None:
+        """These rows begin an episode, and keep their memory."""
+        self.check_batch_size(len(env_mask))
+        self.steps[np.asarray(env_mask, bool)] = 0
+
+    def adapt_action(self, observations: ndarray) -> tuple[ndarray, dict[str, ndarray]]:
+        """Actions (batch, 4) in an episode whose rewards `step` reports."""
+        return self.act(observations, is_scored=False), {}
+
+    def eval_action(self, observations: ndarray) -> ndarray:
+        """Actions (batch, 4) in a scored episode, which needs no rewards."""
+        return self.act(observations, is_scored=True)
+
+    def step(self, timestep: Timestep) -> None:
+        """Reports the outcome of the last call's actions."""
+        self.reward_sum += timestep.reward
+        self.reward_count += 1
+        self.reset(np.logical_or(timestep.terminated, timestep.truncated))
+
+    def adapt(self) -> None:
+        """Adapting happens as episodes are played, so nothing is left to do."""
+
+    def check_batch_size(self, size: int) -> None:
+        if len(self.steps) == 0:
+            self.init(size)
+        if size != len(self.steps):
+            raise ValueError(f"the memory holds {len(self.steps)} trials, not {size}; call init() before a new batch")
+
+    def act(self, observations: ndarray, is_scored: bool) -> ndarray:
+        obs = np.asarray(observations, float).reshape(len(observations), -1)
+        size = self.observation_size
+        if obs.shape[1] not in (size, size + RECURRENT_INFO_SIZE):
+            raise ValueError(f"expected rows of {size} numbers, not {np.shape(observations)}; for one row, add an axis")
+        self.check_batch_size(len(obs))
+        due = np.flatnonzero(self.steps % self.args.action_repeat == 0)
+        if len(due):
+            state = self.remember(due, obs[due, :size], is_scored)
+            self.actions[due] = self.choose(due, state, self.read_noise(due), is_scored).numpy()
+        self.steps += 1
+        return self.actions.copy()
+
+    def remember(self, trials: ndarray, obs: ndarray, is_scored: bool) -> Tensor:
+        """Adds a token to the memory of each of these trials, and returns their states."""
+        count = self.reward_count[trials]
+        reward = np.where(count > 0, self.reward_sum[trials] / count.clip(min=1), np.nan)
+        tokens = self.tokenizer(Percept(trials, obs, self.steps[trials] == 0, self.actions[trials], reward))
+        self.reward_sum[trials] = 0
+        self.reward_count[trials] = 0
+
+        self.memory = self.model.with_room(self.memory, int(self.num_tokens.max()) + 1)
+        rows: Any = slice(None) if len(trials) == len(self.memory) else trials  # a slice spares a copy of the memory
+        memory = self.memory[rows]
+        state = self.model.step(tokens, memory, torch.from_numpy(self.num_tokens[trials]))
+        self.memory[rows] = memory
+        self.num_tokens[trials] += 1
+        return state
+
+    def choose(self, trials: ndarray, state: Tensor, noise: Tensor, is_scored: bool) -> Tensor:
+        return self.actor(state).act(noise)
+
+    def read_noise(self, trials: ndarray) -> Tensor:
+        """The next noise of each of these trials, (trials, 4)."""
+        places = self.noise_read[trials]
+        while len(self.noise) <= places.max():
+            self.noise.append(self.draw_noise())
+        self.noise_read[trials] += 1
+        return torch.from_numpy(np.array([self.noise[place] for place in places]))
+
+    def draw_noise(self) -> ndarray:
+        return self.args.eval_noise * self.noise_stream.normal(size=ACTION_DIM)
+
+    def probe(self, history: Tensor, names: Sequence[str]) -> Tensor:
+        """The actions on made-up observations (steps, rows, numbers). They show whether other code loads the same policy."""
+        all_actions = []
+        for step, obs in enumerate(history.double().numpy(), start=1):
+            actions, extras = self.adapt_action(obs)
+            reward = 10 * obs[:, min(3, obs.shape[1] - 1)]
+            truncated = np.full(len(obs), step == len(history) // 2)
+            self.step(Timestep(obs, actions, reward, np.zeros_like(truncated), truncated, extras))
+            all_actions.append(actions)
+        return torch.tensor(np.array(all_actions))
+
+
+def make_agent(weights: StateDict, args: Args, mean_actions: bool = False, **options: Any) -> Agent:
+    """The policy that is evaluated, from the content of policy.pt. With `mean_actions`, it does not sample."""
+    if mean_actions:
+        args = args.model_copy(update={"eval_noise": 0.0})
+    return aided_agent(weights, args, **options)
+
+
+# ======== 8. Training loop ========
+
+AVERAGING_RATE = 0.1  # of the moving success rates
+
+
+class TaskSampler:
+    """Gives every task an equal share of the trials and of the batches, and keeps statistics of each."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.success = np.zeros(run.num_tasks)  # a moving average, of trials' last episodes
+        self.steps = np.zeros(run.num_tasks, int)
+
+    def shares(self) -> ndarray:
+        return np.ones(self.run.num_tasks)
+
+    def draw(self) -> ndarray:
+        """A task for each environment. Evenly spaced draws keep the shares closely."""
+        shares = self.shares()
+        places = (np.arange(self.run.num_envs) + self.run.rng.random()) / self.run.num_envs
+        return np.searchsorted(shares.cumsum()[:-1] / shares.sum(), places, side="right")
+
+    def record(self, task_ids: ndarray, solved: ndarray, steps: ndarray) -> None:
+        np.add.at(self.steps, task_ids, steps)
+        for task_id, success in zip(task_ids, solved, strict=True):
+            self.success[task_id] += AVERAGING_RATE * (success - self.success[task_id])
+        self.run.log({f"steps/{name}": count for name, count in zip(self.run.task_names, self.steps, strict=True)})
+
+    def state(self) -> Tensors:
+        """Views of the state, to save from and to resume into."""
+        return {"success": torch.from_numpy(self.success), "steps": torch.from_numpy(self.steps)}
+
+
+class Rollout:
+    """An iteration's trials, played in lockstep. One whose episode has ended is idle, and its memory gets nothing."""
+
+    def __init__(self, task_ids: ndarray, learner: Learner, replay: Replay) -> None:
+        args = learner.args
+        num_trials = len(task_ids)
+        self.args = args
+        self.learner = learner
+        self.replay = replay
+        self.trials = replay.blank_trials(num_trials)
+        self.trials.task[:] = torch.from_numpy(task_ids)
+        self.tokenizer = make_tokenizer(num_trials, args)
+        self.memory = learner.model.with_room(learner.model.blank_memory(num_trials), replay.length)
+
+        self.turn = 0  # of the lockstep
+        self.num_actions = np.zeros(num_trials, int)  # that each trial has played
+        self.steps = np.zeros(num_trials, int)  # likewise
+        self.last_action = np.zeros((num_trials, ACTION_DIM), np.float32)
+        self.last_reward = np.zeros(num_trials)  # NaN if it is hidden
+
+        self.boldness = torch.rand(num_trials, 1)  # each trial's share of --exploration-steps' noise
+        self.is_blind = np.zeros(num_trials, bool)  # in the last episode, as in the official protocol's scored ones
+        if args.blind_trials and args.k > 1:
+            self.is_blind = torch.rand(num_trials).numpy() < args.blind_trials
+
+    def play_episode(self, run: "Run", is_last: bool) -> None:
+        """Plays an episode of every trial, and learns while the workers simulate."""
+        envs = run.envs
+        while envs.steps_left.any():
+            is_playing = envs.steps_left > 0
+            playing = np.flatnonzero(is_playing)
+            steps_before = envs.steps.copy()
+            self.observe(playing, envs.obs[playing], is_first=envs.steps[playing] == 0)
+            action = self.explore(is_playing, envs.env_steps)
+
+            envs.step_async(action)
+            if self.replay.count:
+                for _ in updates_due(run, self.args.steps_per_update):
+                    self.learner.update()
+            next_obs, reward = envs.step_wait()
+
+            ends_value = is_last or self.args.value_span == "episode"  # or else it goes on into the next episode
+            self.record(playing, action, reward, terminated=envs.terminated & ends_value)
+            is_cut = is_playing & envs.terminated  # a token has the mean over the steps that were played, as in evaluation
+            reward[is_cut] *= envs.repeats[is_cut] / (envs.steps - steps_before)[is_cut]
+            self.reveal(playing, next_obs, reward, is_hidden=self.is_blind & is_last)
+            self.turn += 1
+        self.steps += envs.steps
+
+    def observe(self, playing: ndarray, obs: ndarray, is_first: ndarray) -> None:
+        """Adds a token to each of the trials that are `playing`."""
+        tokens = self.tokenizer(Percept(playing, obs, is_first, self.last_action[playing], self.last_reward[playing]))
+        self.trials.tokens[playing, self.num_actions[playing]] = tokens.float()
+
+    @torch.no_grad()
+    def explore(self, is_playing: ndarray, env_steps: int) -> Tensor:
+        """Actions (trials, 4), on the CPU."""
+        device = self.replay.device
+        num_actions = torch.from_numpy(self.num_actions)
+        tokens = self.trials.tokens[torch.arange(len(num_actions)), num_actions]
+        is_idle = torch.from_numpy(~is_playing)
+        idle_memory = self.memory[is_idle]
+        state = self.learner.model.step(tokens.to(device), self.memory, num_actions.to(device))
+        self.memory[is_idle] = idle_memory
+
+        action = self.learner.actor(state).act(self.draw_noise().to(device)).cpu()
+        if self.args.exploration_steps:
+            std = self.boldness * self.exploration_std(env_steps)
+            action = (action + std * torch.randn_like(action)).clamp(-1, 1)
+        return action
+
+    def draw_noise(self) -> Tensor:
+        return torch.randn(len(self.memory), ACTION_DIM)
+
+    def exploration_std(self, env_steps: int) -> float:
+        """AMAGO's bilevel schedule: the noise falls over training, and within each trial."""
+        progress = min(env_steps / self.args.exploration_steps, 1)
+        at_start = 1 - 0.95 * progress
+        at_end = 0.8 - 0.79 * progress
+        return at_start + (at_end - at_start) * (self.turn / self.replay.length)
+
+    def record(self, playing: ndarray, action: Tensor, reward: ndarray, terminated: ndarray) -> None:
+        place = self.num_actions[playing]
+        self.trials.action.numpy()[playing, place] = action.numpy()[playing]
+        self.trials.reward.numpy()[playing, place] = reward[playing]
+        self.trials.terminated.numpy()[playing, place] = terminated[playing]
+        self.last_action[playing] = action.numpy()[playing]
+        self.num_actions[playing] += 1
+
+    def reveal(self, playing: ndarray, next_obs: ndarray, reward: ndarray, is_hidden: ndarray) -> None:
+        """Keeps the rewards for the next tokens. The critics still learn from those that the agent is not shown."""
+        self.last_reward[playing] = np.where(is_hidden, np.nan, reward)[playing]
+
+    def finish(self, last_obs: ndarray) -> Trajectories:
+        """Adds the true last observations, to bootstrap from."""
+        num_trials = len(last_obs)
+        self.observe(np.arange(num_trials), last_obs, is_first=np.zeros(num_trials, bool))
+        self.trials.unplayed[:] = torch.from_numpy(self.replay.length - self.num_actions)
+        return self.trials
+
+    def played_tokens(self) -> Tensor:
+        """(count, token)."""
+        is_played = np.arange(self.replay.length + 1) <= self.num_actions[:, None]
+        return self.trials.tokens[torch.from_numpy(is_played)]
+
+
+def check_returns(run: "Run", trials: Trajectories, replay: Replay, critics: Critics) -> None:
+    """Refuses first trials whose returns leave the critics' bins, which would clamp them. Of later ones, it warns."""
+    is_played = torch.arange(replay.length) < replay.length - trials.unplayed[:, None]
+    rewards = replay.shape_rewards(trials.reward) * is_played
+    discount = critics.discounts.max().item()
+    mean_reward = rewards.sum(dim=1) / is_played.sum(dim=1)
+    later_value = (mean_reward / (1 - discount))[:, None, None]  # as if each trial went on at its mean reward
+    discounts = discount * (1 - trials.terminated[..., None])
+    returns = td_targets(rewards, is_played, later_value, discounts, n_step=run.args.episode_length)
+    least, most = returns[is_played].aminmax()
+    lowest, highest = critics.from_bin_scale(critics.centres[[0, -1]]).tolist()
+    if least < lowest - 0.01 or most > highest:
+        problem = (
+            f"returns run from {least:.3g} to {most:.3g}, but the critics' bins from {lowest:.3g} to {highest:.3g}; "
+            f"widen --reward-range, for rewards run from {trials.reward.min():.3g} to {trials.reward.max():.3g}"
+        )
+        if run.env_steps == 0:
+            raise Refusal(problem)
+        run.logger.warn(f"warning at step {run.env_steps:,}: {problem}")
+
+
+def check_room(run: "Run", replay: Replay) -> None:
+    """The buffer counts trials. Warns once if early ends make it forget before --buffer-size steps have been played."""
+    begins_to_forget = replay.count <= replay.capacity < replay.count + run.num_envs
+    steps = run.envs.env_steps
+    if begins_to_forget and steps <= run.args.buffer_size:
+        needed = math.ceil(run.args.buffer_size / steps * (replay.count + run.num_envs)) * run.round_steps // run.num_envs
+        remedy = f"to hold {run.args.buffer_size:,} steps, train with --buffer-size {needed}, or lower --episode-length"
+        run.logger.warn(f"warning: the replay buffer is full after {steps:,} steps, because episodes end early; {remedy}")
+
+
+def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> Json:
+    """Trains or resumes one run, and returns the content of its result.json. `on_evaluation` gets each evaluation."""
+    args = settle(args)
+    with Run(args, on_evaluation, episodes_per_round=args.k, learns_while_playing=True) as run:
+        if args.buffer_size < run.round_steps:
+            raise Refusal(f"--buffer-size must hold one iteration's trials: raise it to {run.round_steps} or more")
+        check_model(args)
+        # For the textbook algorithm, write Replay for AidedReplay, Learner for AidedLearner, TaskSampler for FocusedSampler,
+        # Rollout for AidedRollout, Tokenizer for AidedTokenizer (in `make_tokenizer`) and Agent for aided_agent (in
+        # `make_agent`), and delete section 9. Then train with --preset plain or reference, which ask for no aid.
+        replay = AidedReplay(args, run.device)
+        learner = AidedLearner(make_model(args), run.num_tasks, args, replay.sample, run.device)
+        tasks = FocusedSampler(run)
+        run.keep(learner=learner, statistics=tasks.state(), replay=ReplayFiles(replay))
+        by_task = {"log_alpha": learner.log_alpha, "success": tasks.state()["success"]}  # for a warm start
+
+        # `rounds` evaluates, logs and saves between iterations.
+        for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics, tasks=by_task):
+            task_ids = tasks.draw()
+            if replay.count:
+                replay.plan(tasks.shares())
+            learner.start_iteration(run)
+
+            rollout = AidedRollout(task_ids, learner, replay)
+            for episode in range(1, args.k + 1):
+                run.start_episodes(task_ids, same_goals=episode > 1)
+                rollout.play_episode(run, is_last=episode == args.k)
+                run.log({f"charts/success_episode_{episode}": envs.solved.mean()})
+            trials = rollout.finish(envs.obs)
+
+            check_returns(run, trials, replay, learner.critics)
+            check_room(run, replay)
+            learner.model.track(rollout.played_tokens().to(run.device))
+            tasks.record(task_ids, envs.solved, rollout.steps)
+            if learner.updates:
+                run.log(learner.losses())
+            replay.store(trials)  # last, because a signal until now saves the state from before this iteration
+    print_splits(run.result)
+    return run.result
+
+
+# ======== 9. Aids. They are hand-made, and no part of RL² or of AMAGO. docs/rl2.md describes each. ========
+
+# Aids in the tokens
+
+POSE = 7  # the hand's position, the gripper's opening and the object's position open an observation
+POSE_IN_METRES = np.array([1, 1, 1, 0.1, 1, 1, 1])  # the gripper opens by 10 cm
+POSE_IN_CENTIMETRES = 100 * POSE_IN_METRES
+FAINTEST_REWARD = 1e-4  # that the logarithm tells from 0
+SLOPE_DECAY = 0.85  # per action, of a move's weight in the regression
+SLOPE_RIDGE = 0.05
+
+HISTORY = np.dtype(  # what a trial's earlier tokens leave for the next
+    [
+        ("log_reward", float),  # the last one
+        ("was_rewarded", bool),  # whether that was given, and in the same episode as its token
+        ("pose", float, POSE),  # the last one; from here on, for --summary
+        ("best_log_reward", float),
+        ("best_pose", float, POSE),
+        ("move_by_move", float, (POSE, POSE)),  # the regression's sums
+        ("move_by_gain", float, POSE),
+    ]
+)
+
+
+class AidedTokenizer(Tokenizer):
+    """With --features relative, adds the reward's logarithm and the gain in that. Also adds --summary."""
+
+    def __init__(self, num_trials: int, args: Args) -> None:
+        super().__init__(num_trials, args)
+        self.history = np.zeros(num_trials, HISTORY)
+        if args.features == "relative":
+            self.reward_column = 1  # far from the goal, only logarithms differ
+
+    def columns(self, percept: Percept, is_blind: ndarray) -> list[ndarray]:
+        args = self.args
+        history = self.history[percept.trials]
+        is_rewarded = ~percept.is_first & ~is_blind
+        log_reward = np.log1p((percept.reward - args.reward_range[0]).clip(min=0) / FAINTEST_REWARD)
+        gain = np.where(history["was_rewarded"] & is_rewarded, log_reward - history["log_reward"], 0)
+
+        added = []  # each factor brings a column to about 1
+        if args.features == "relative":
+            percept = percept._replace(reward=percept.reward / 5)
+            added += [log_reward / 3 - 2, np.arcsinh(100 * gain) / 2]
+        if args.summary:
+            added += self.summary(history, percept, log_reward, gain)
+            if not args.show_goal:  # the best guess at it
+                percept.obs[:, GOAL] = history["best_pose"][:, ITEM]
+
+        history["log_reward"] = log_reward
+        history["was_rewarded"] = is_rewarded
+        self.history[percept.trials] = history
+        return super().columns(percept, is_blind) + added
+
+    def summary(self, history: ndarray, percept: Percept, log_reward: ndarray, gain: ndarray) -> list[ndarray]:
+        """The reward's slope, the way to the best pose, and the best reward. It updates `history`."""
+        size = percept.obs.shape[1]
+        if size < STOCK_OBSERVATION_SIZE:
+            raise Refusal(f"--summary needs Meta-World's 39 numbers, and the environment gives {size}; leave it out")
+        pose_now = percept.obs[:, :POSE]
+        step_back = percept.obs[:, PREVIOUS_FRAME][:, :POSE] - pose_now
+        pose = pose_now + (self.args.action_repeat - 1) / 2 * step_back  # halfway through the last action
+
+        is_better = ~percept.is_first & (log_reward > history["best_log_reward"])
+        is_best_pose = is_better | (history["best_log_reward"] == 0)
+        history["best_pose"][is_best_pose] = pose[is_best_pose]
+        history["best_log_reward"][is_better] = log_reward[is_better]
+        slope = reward_slope(history, pose, gain, percept.is_first)
+        return [
+            np.arcsinh(100 * slope) / 2,
+            np.arcsinh(40 * (history["best_pose"] - pose_now)),
+            np.arcsinh(20 * (history["best_log_reward"] - log_reward)) / 2,
+            history["best_log_reward"] / 3 - 2,
+        ]
+
+
+def reward_slope(history: ndarray, pose: ndarray, gain: ndarray, is_first: ndarray) -> ndarray:
+    """The log reward's slope along the pose, (trials, 7), by ridge regression over the last moves. It updates `history`."""
+    move = (pose - history["pose"]) * POSE_IN_CENTIMETRES
+    move[is_first | ~history["was_rewarded"]] = 0
+    decay = np.where(is_first, 0, SLOPE_DECAY)[:, None]
+    history["move_by_move"] = decay[..., None] * history["move_by_move"] + move[:, :, None] * move[:, None]
+    history["move_by_gain"] = decay * history["move_by_gain"] + move * gain.clip(-0.5, 0.5)[:, None]
+    history["pose"] = pose
+    regularised = history["move_by_move"] + SLOPE_RIDGE * np.eye(POSE)
+    return np.linalg.solve(regularised, history["move_by_gain"][..., None])[..., 0]
+
+
+# Aids in training
+
+
+class FocusedSampler(TaskSampler):
+    """Adds --focus: tasks that still fail get more trials and more windows."""
+
+    def shares(self) -> ndarray:
+        return 1 + self.run.args.focus * (1 - self.success)
+
+
+def magnified(reward: Tensor, args: Args) -> Tensor:
+    """--log-rewards magnifies the faint rewards that come before a grasp. It keeps 0 and the highest reward."""
+    lowest, highest = args.reward_range
+    log_reward = (100 * reward.clamp(min=0)).log1p() * (highest / math.log1p(100 * highest))
+    return reward.lerp(log_reward + reward.clamp(lowest, 0), args.log_rewards)
+
+
+class AidedReplay(Replay):
+    """Adds --log-rewards, and room for the targets of hindsight."""
+
+    def shape_rewards(self, reward: Tensor) -> Tensor:
+        return magnified(super().shape_rewards(reward), self.args)
+
+    def blank_trials(self, count: int) -> Trajectories:
+        trials = super().blank_trials(count)
+        if not self.args.hindsight_weight:
+            return trials
+        return trials._replace(to_best=torch.zeros(count, self.length, POSE))
+
+
+Noise = TypeVar("Noise", ndarray, Tensor)
+
+
+def correlated(previous: Noise, fresh: Noise, args: Args) -> Noise:
+    """--noise-correlation. Independent noise would cancel itself, and leave the hand where it was."""
     return args.noise_correlation * previous + math.sqrt(1 - args.noise_correlation**2) * fresh
 
 
 def pose_of(obs: ndarray) -> ndarray:
-    return np.pad(obs, ((0, 0), (0, POSE)))[:, :POSE] * [1, 1, 1, 0.1, 1, 1, 1]  # in metres: the gripper opens by 10 cm
+    """(trials, 7), in metres. A shorter observation is padded with zeros."""
+    pose = np.zeros((len(obs), POSE))
+    pose[:, : obs.shape[1]] = obs[:, :POSE]
+    return pose * POSE_IN_METRES
 
 
-class Trials:
-    """A round's trials, played in lockstep. A row whose episode has ended is idle, and its memory gets nothing."""
+class AidedRollout(Rollout):
+    """Adds --noise-correlation, and the targets of hindsight: the way from each pose to the one at the best reward."""
 
-    def __init__(self, task_ids: ndarray, learner: Learner) -> None:
-        rows, args, replay = len(task_ids), learner.args, learner.replay
-        self.learner, self.args, self.length = learner, args, replay.length
-        self.arrays = {name: torch.zeros(rows, *shape) for name, shape in replay.shapes.items()}
-        self.arrays["task"][:] = torch.from_numpy(task_ids)
-        self.index, self.played = 0, torch.zeros(rows, self.length + 1, dtype=torch.bool)  # where a row was not idle
-        memory = torch.zeros(rows, *learner.model.memory_shape, device=learner.latest.device)
-        self.memory, self.history = learner.model.with_room(memory, self.length), np.zeros(rows, HISTORY)
-        self.action, self.reward = np.zeros((rows, ACTION_DIM), np.float32), np.zeros(rows)  # for the next token
-        self.noise, self.boldness = torch.randn(rows, ACTION_DIM), torch.rand(rows, 1)
-        self.blind = torch.rand(rows).numpy() < args.blind_trials if args.blind_trials and args.k > 1 else np.zeros(rows, bool)
-        self.poses, self.best_poses = np.zeros((2, rows, self.length + 1, POSE))  # the second at the best reward so far
-        self.best_reward = np.full(rows, -np.inf)
+    def __init__(self, task_ids: ndarray, learner: Learner, replay: Replay) -> None:
+        num_trials = len(task_ids)
+        self.noise = torch.randn(num_trials, ACTION_DIM)
+        super().__init__(task_ids, learner, replay)
+        self.best_reward = np.full(num_trials, -np.inf)
+        self.best_pose = np.zeros((num_trials, POSE))
+        # At each token:
+        self.poses = np.zeros((num_trials, replay.length + 1, POSE))
+        self.best_poses_so_far = np.zeros_like(self.poses)
 
-    def observe(self, obs: ndarray, first: ndarray, playing: ndarray) -> None:
-        idle_history = self.history[~playing]
-        self.arrays["tokens"][:, self.index] = make_tokens(self.history, obs, self.action, self.reward, first, self.args)
-        self.history[~playing] = idle_history
-        self.poses[:, self.index] = pose_of(obs)
-        self.played[:, self.index] = torch.from_numpy(playing)
+    def draw_noise(self) -> Tensor:
+        self.noise = correlated(self.noise, super().draw_noise(), self.args)
+        return self.noise
 
-    @torch.no_grad()
-    def explore(self, env_steps: int) -> Tensor:
-        args, device = self.args, self.memory.device
-        count, idle = self.played[:, : self.index].sum(1), ~self.played[:, self.index]
-        idle_memory = self.memory[idle]
-        state = self.learner.model.step(self.arrays["tokens"][:, self.index].to(device), self.memory, count.to(device))
-        self.memory[idle] = idle_memory
-        self.noise = correlated(self.noise, torch.randn_like(self.noise), args)
-        action = self.learner.actor(state).sample(self.noise[:, None].to(device))[0][:, -1].cpu()
-        if args.exploration_steps:  # AMAGO's bilevel noise falls over training, and within each trial
-            progress = min(env_steps / args.exploration_steps, 1)
-            first, last = 1 - 0.95 * progress, 0.8 - 0.79 * progress
-            std = self.boldness * (first + (last - first) * (self.index / self.length))
-            action = (action + std * torch.randn_like(action)).clamp(-1, 1)
-        return action
+    def observe(self, playing: ndarray, obs: ndarray, is_first: ndarray) -> None:
+        super().observe(playing, obs, is_first)
+        pose = pose_of(obs)
+        if self.turn == 0:
+            self.best_pose[:] = pose
+        place = self.num_actions[playing]
+        self.poses[playing, place] = pose
+        self.best_poses_so_far[playing, place] = self.best_pose[playing]
 
-    def play_episode(self, run: "Run", envs: "VectorEnv", is_last: bool) -> None:
-        while envs.steps_left.any():
-            playing, steps_before = envs.steps_left > 0, envs.steps.copy()
-            self.observe(envs.obs, envs.steps == 0, playing)
-            action = self.explore(envs.env_steps)
-            envs.step_async(action)
-            if self.learner.replay.count:
-                for _ in updates_due(run, self.args.steps_per_update):  # while the workers simulate
-                    self.learner.update()
-            next_obs, reward = envs.step_wait()
-            self.arrays["action"][:, self.index], self.arrays["reward"][:, self.index] = action, torch.from_numpy(reward)
-            if is_last or self.args.value_span == "episode":  # else the value goes on into the next episode
-                self.arrays["terminated"][:, self.index] = torch.from_numpy(envs.terminated)
-            cut = playing & envs.terminated  # a token has the mean over the steps that were played, as in evaluation
-            reward[cut] *= envs.repeats[cut] / (envs.steps - steps_before)[cut]
-            seen = np.where(self.blind & is_last, np.nan, reward)  # the critics still learn from a blind episode's rewards
-            self.action[playing], self.reward[playing] = action.numpy()[playing], seen[playing]
-            better = playing & ((reward if self.args.hindsight_span == "trial" else seen) > self.best_reward)
-            self.best_reward[better] = reward[better]
-            self.best_poses[:, self.index + 1] = np.where(better[:, None], pose_of(next_obs), self.best_poses[:, self.index])
-            self.index += 1
+    def reveal(self, playing: ndarray, next_obs: ndarray, reward: ndarray, is_hidden: ndarray) -> None:
+        super().reveal(playing, next_obs, reward, is_hidden)
+        is_better = reward > self.best_reward
+        if self.args.hindsight_span == "past":  # the agent could not recall a reward that it was not shown
+            is_better &= ~is_hidden
+        improved = playing[is_better[playing]]
+        self.best_reward[improved] = reward[improved]
+        self.best_pose[improved] = pose_of(next_obs[improved])
 
-    def finish(self, last_obs: ndarray) -> Tensors:
-        everyone = np.ones(len(last_obs), bool)
-        self.observe(last_obs, first=~everyone, playing=everyone)  # the true last observation, to bootstrap from
-        self.best_poses[:, 0] = self.poses[:, 0]
-        best = self.best_poses[:, self.index, None] if self.args.hindsight_span == "trial" else self.best_poses[:, :-1]
-        trials = self.arrays | {"to_best": torch.from_numpy(best - self.poses[:, :-1])}
-        order = (~self.played).argsort(stable=True)  # moves each row's idle places to its end
-        for name, array in trials.items():
-            if array.ndim > 1:
-                trials[name] = array[torch.arange(len(array))[:, None], order[:, : array.shape[1]] % array.shape[1]]
-        return trials | {"unplayed": (~self.played).sum(1)}
+    def finish(self, last_obs: ndarray) -> Trajectories:
+        trials = super().finish(last_obs)
+        if not self.args.hindsight_weight:
+            return trials
+        if self.args.hindsight_span == "trial":
+            to_best = self.best_pose[:, None] - self.poses
+        else:
+            to_best = self.best_poses_so_far - self.poses
+        return trials._replace(to_best=torch.from_numpy(to_best[:, :-1]).float())
+
+
+def hindsight_loss(guess: Tensor, batch: Batch) -> Tensor:
+    """The error of a `guess` at `batch.to_best` (batch, steps, 7). Guessing well takes both inference and recall."""
+    assert batch.to_best is not None
+    target = (40 * batch.to_best).asinh()  # the last centimetres matter most
+    return F.smooth_l1_loss(guess.float(), target, reduction="none").mean(dim=-1)
+
+
+# --- shared: warm start schedule ---
+class WarmStart(NamedTuple):
+    """Critics that have seen only the parent's actions cannot yet judge others, so a warm start holds the actor back."""
+
+    thawed: float  # the actor's share of its learning rate
+    anchor_weights: Tensor  # (tasks,) of the penalty for leaving the parent's actions; 0 for a task that is new
+
+
+def warm_start_schedule(run: "Run", filling_steps: int) -> WarmStart:
+    """Where it stands in this iteration. It begins after `filling_steps`, and counts whole episodes' steps as iterations."""
+    args = run.args
+    filling_iterations = max(math.ceil(filling_steps / run.round_steps) - 1, 0)
+    iterations = max(run.env_steps // run.round_steps - filling_iterations, 0)
+    thawed = 1.0
+    if args.init_from and args.frozen_rounds:  # 0 for that many iterations, then up to 1 over as many again
+        thawed = float(np.clip((iterations + 1) / args.frozen_rounds - 1, 0, 1))
+    weight = 0.5 ** (iterations / args.anchor_rounds) if args.anchor_rounds else 0.0
+    is_parent_task = torch.tensor([name in run.parent_tasks for name in run.task_names])
+    return WarmStart(thawed, anchor_weights=weight * is_parent_task)
+
+
+# --- end ---
+
+
+class Policy(nn.Module):
+    """A sequence model and its actor."""
+
+    def __init__(self, model: SequenceModel, actor: Actor) -> None:
+        super().__init__()
+        self.model = model
+        self.actor = actor
+
+    def forward(self, batch: Batch) -> SquashedGaussian:
+        return self.actor(self.model(batch.tokens, batch.context)[:, :-1])
+
+
+class AidedLearner(Learner):
+    """Adds --hindsight-weight, and the schedule of a warm start.
+
+    Critics that have seen only the parent's actions cannot yet judge others. So after --init-from the policy first stays
+    frozen, then thaws, and meanwhile a fading penalty keeps its actions near the parent's on the parent's tasks.
+    """
+
+    def __init__(self, model: Any, num_tasks: int, args: Args, sample: Callable[[], Batch], device: torch.device) -> None:
+        super().__init__(model, num_tasks, args, sample, device)
+        self.hindsight: nn.Linear | None = None
+        if args.hindsight_weight:
+            self.hindsight = nn.Linear(args.memory_size, POSE).to(device)
+            _, critic_group, _ = self.optimizer.param_groups
+            critic_group["params"] += list(self.hindsight.parameters())
+
+        self.parent: Policy | None = None
+        if args.init_from:
+            self.parent = copy.deepcopy(Policy(self.model, self.actor)).requires_grad_(False)
+        self.thawed = 1.0  # the policy's share of the learning rate
+        self.anchor_weights = torch.zeros(num_tasks, device=device)  # of each task's penalty
+
+    def critic_objective(self, state: Tensor, next_state: Tensor, batch: Batch) -> Objective:
+        loss, figures = super().critic_objective(state, next_state, batch)
+        if self.hindsight is not None:
+            guess = self.hindsight(state[..., : self.args.memory_size])
+            loss = loss + self.args.hindsight_weight * valid_mean(hindsight_loss(guess, batch), batch)
+        return Objective(loss, figures)
+
+    def actor_objective(self, state: Tensor, batch: Batch) -> Objective:
+        if self.parent is None:
+            return super().actor_objective(state, batch)
+        drift = self.actor(state).mean.tanh() - self.parent(batch).mean.tanh()  # (batch, steps, discounts, 4)
+        penalty = (self.anchor_weights[batch.task, None, None] * drift.square().sum(dim=3)).mean(dim=2)
+        loss, figures = super().actor_objective(state, batch)
+        return Objective(loss + valid_mean(penalty, batch), figures)
+
+    def copy_networks(self) -> None:
+        super().copy_networks()
+        if self.parent is not None:
+            self.parent.load_state_dict(Policy(self.model, self.actor).state_dict())
+
+    def learning_rates(self) -> list[float]:
+        policy_rate, critic_rate, alpha_rate = super().learning_rates()
+        return [self.thawed * policy_rate, critic_rate, self.thawed * alpha_rate]
+
+    def start_iteration(self, run: "Run") -> None:
+        schedule = warm_start_schedule(run, filling_steps=0)
+        self.thawed = schedule.thawed
+        self.anchor_weights.copy_(schedule.anchor_weights)
+
+
+# Aids of the trained agent. Training uses none of them.
 
 
 class Retries:
-    """After poor episodes, shifts the sequence model's output for a whole episode, and so changes what the agent tries."""
+    """After a poor episode, shifts the sequence model's output for a whole episode, and so changes what the agent tries."""
 
-    def __init__(self, rows: int, args: Args) -> None:
+    def __init__(self, num_trials: int, args: Args) -> None:
         self.args = args
-        self.episodes, self.best_episode = np.zeros((2, rows), int)
-        self.shift, self.best_shift = np.zeros((2, rows, args.memory_size))
-        self.best_score, self.best_peak = np.full(rows, -np.inf), np.zeros(rows)
-        self.total, self.peak = np.zeros((2, rows))  # of this episode's rewards, as shares of their range
+        self.episodes = np.zeros(num_trials, int)  # that have ended
+        # Of this episode, and of the best one so far. Rewards are shares of --reward-range.
+        self.shift = np.zeros((num_trials, args.memory_size))
+        self.peak = np.zeros(num_trials)
+        self.total = np.zeros(num_trials)
+        self.best_shift = np.zeros_like(self.shift)
+        self.best_peak = np.zeros(num_trials)
+        self.best_score = np.full(num_trials, -np.inf)  # the average of its peak and its mean
+
+    def start_episodes(self, is_starting: ndarray) -> None:
+        self.peak[is_starting] = 0
+        self.total[is_starting] = 0
 
     def add(self, reward: ndarray) -> None:
         lowest, highest = self.args.reward_range
@@ -1011,276 +1976,286 @@ class Retries:
         self.total += share
         self.peak = np.maximum(self.peak, share)
 
-    def end_episode(self, row: int, steps: int) -> None:
+    def end_episode(self, trial: int, steps: int) -> None:
         """Chooses the next shift: the lower the best episode's peak, the more of it is new noise."""
-        score = (self.peak[row] + self.total[row] / max(steps, 1)) / 2
-        if score > self.best_score[row]:
-            self.best_episode[row], self.best_score[row] = self.episodes[row], score
-            self.best_peak[row], self.best_shift[row] = self.peak[row], self.shift[row]
-        self.episodes[row] += 1
-        if not self.args.hide_rl2s:
-            fresh = self.args.retry_noise * np.random.RandomState(self.episodes[row]).normal(size=self.args.memory_size)
-            self.shift[row] = self.best_peak[row] * self.best_shift[row] + (1 - self.best_peak[row]) * fresh
+        score = (self.peak[trial] + self.total[trial] / max(steps, 1)) / 2
+        if score > self.best_score[trial]:
+            self.best_score[trial] = score
+            self.best_peak[trial] = self.peak[trial]
+            self.best_shift[trial] = self.shift[trial]
+        self.episodes[trial] += 1
+        if not self.args.hide_rl2s:  # or rewards would reach the agent by this way
+            stream = np.random.RandomState(self.episodes[trial])
+            fresh = self.args.retry_noise * stream.normal(size=self.args.memory_size)
+            kept = self.best_peak[trial]
+            self.shift[trial] = kept * self.best_shift[trial] + (1 - kept) * fresh
 
 
-class Agent:
-    """The policy behind `metaworld.evaluation.MetaLearningAgent`. It holds each action for `action_repeat` calls."""
+class AidedAgent(Agent):
+    """Adds --noise-correlation and --retry-noise."""
 
-    def __init__(self, weights: Record, args: Args) -> None:
-        self.weights, self.args = weights, args
-        self.task_names, self.observation_size = task_names(args), observation_size(args)
-        self.model = make_model(args).double().eval()  # in float64, an action does not depend on the rest of its batch
-        self.actor = Actor(self.model.state_size, args).double().eval()
-        self.model.requires_grad_(False).load_state_dict(weights["model"])
-        self.actor.requires_grad_(False).load_state_dict(weights["actor"])
-        # Every trial gets the same noise, so that scores repeat. Without any, the agent could not search for the goal.
-        self.noise = args.eval_noise * torch.from_numpy(np.random.RandomState(0).normal(size=(1000, ACTION_DIM)))
-        for index in range(1, len(self.noise)):
-            self.noise[index] = correlated(self.noise[index - 1], self.noise[index], args)
-        self.init()
-
-    def init(self, rows: int = 0) -> None:
-        """Forgets everything. The next batch of observations begins a trial in each of its rows."""
-        self.history, self.actions = np.zeros(rows, HISTORY), np.zeros((rows, ACTION_DIM), np.float32)
-        self.memory = torch.zeros(rows, *self.model.memory_shape, dtype=torch.float64)
-        self.count, self.steps, self.held = np.zeros((3, rows), int)  # the trial's actions, the episode's steps, the action's
-        self.rewards = np.zeros(rows)  # since the action began
-        self.retries = Retries(rows, self.args)
+    def init(self, num_trials: int = 0) -> None:
+        super().init(num_trials)
+        self.retries = Retries(num_trials, self.args)
 
     def reset(self, env_mask: ndarray) -> None:
-        """These rows begin an episode, and keep their memory."""
-        if not len(self.steps):
-            self.init(len(env_mask))
-        if len(env_mask) != len(self.steps):
-            raise ValueError(f"the memory holds {len(self.steps)} trials, not {len(env_mask)}; call init() before a new batch")
-        rows = np.asarray(env_mask, bool)
-        self.steps[rows] = self.retries.total[rows] = self.retries.peak[rows] = 0
+        super().reset(env_mask)
+        self.retries.start_episodes(np.asarray(env_mask, bool))
 
-    def _remember(self, obs: ndarray, due: ndarray, scored: bool) -> Tensor:
-        """Adds a token to each trial that is `due` an action, and returns their states."""
-        self.memory = self.model.with_room(self.memory, self.count.max() + 1)
-        rows: Any = slice(None) if len(due) == len(obs) else due  # a slice spares a copy of the memory
-        history, memory = self.history[rows], self.memory[rows]
-        reward = np.where(self.held[rows] > 0, self.rewards[rows] / self.held[rows].clip(1), np.nan)
-        tokens = make_tokens(history, obs[rows], self.actions[rows], reward, self.steps[rows] == 0, self.args)
-        state = self.model.step(tokens, memory, torch.from_numpy(self.count[rows]))
-        self.history[rows], self.memory[rows] = history, memory
-        self.rewards[rows] = self.held[rows] = 0
-        return state
-
-    def _choose(self, state: Tensor, shifted: Tensor, rows: ndarray, scored: bool) -> Tensor:
-        return self.actor(shifted).sample(self.noise[self.count[rows] % len(self.noise)][:, None])[0][:, -1]
-
-    def eval_action(self, observations: ndarray, scored: bool = True) -> ndarray:
-        """Actions (batch, 4). In a scored episode the agent tries nothing new, and needs no rewards."""
-        obs, size = np.asarray(observations, float).reshape(len(observations), -1), self.observation_size
-        if obs.shape[1] not in (size, size + ACTION_DIM + 2):  # what Meta-World's recurrent_info_in_obs appends is ignored
-            raise ValueError(f"expected rows of {size} numbers, not {np.shape(observations)}; for one row, add an axis")
-        self.reset(np.zeros(len(obs), bool))  # checks the size of the batch
-        due = np.flatnonzero(self.steps % self.args.action_repeat == 0)
-        if len(due):
-            state = self._remember(obs[:, :size], due, scored)
-            shift = torch.from_numpy((self.retries.best_shift if scored else self.retries.shift)[due])
-            shifted = state + F.pad(shift, (0, self.model.token_size))
-            self.actions[due] = self._choose(state, shifted, due, scored).numpy()
-            self.count[due] += 1
-        self.steps += 1
-        return self.actions.copy()
-
-    def adapt_action(self, observations: ndarray) -> tuple[ndarray, dict[str, ndarray]]:
-        return self.eval_action(observations, scored=False), {}
-
-    def step(self, timestep: Any) -> None:
-        """Reports the outcome of the last call's actions."""
-        self.rewards += timestep.reward
-        self.held += 1
-        self.terminated = np.array(timestep.terminated)
+    def step(self, timestep: Timestep) -> None:
         self.retries.add(np.asarray(timestep.reward))
-        ended = np.logical_or(timestep.terminated, timestep.truncated)
-        for row in np.flatnonzero(ended).tolist():
-            self.retries.end_episode(row, self.steps[row])
-        self.reset(ended)
+        has_ended = np.logical_or(timestep.terminated, timestep.truncated)
+        for trial in np.flatnonzero(has_ended).tolist():
+            self.retries.end_episode(trial, int(self.steps[trial]))
+        super().step(timestep)
 
-    def adapt(self) -> None:
-        """Adapting happens as episodes are played, so nothing is left to do."""
+    def shifts(self, trials: ndarray, is_scored: bool) -> Tensor:
+        """To add to the states. A scored episode tries nothing new."""
+        shifts = self.retries.best_shift if is_scored else self.retries.shift
+        return F.pad(torch.from_numpy(shifts[trials]), (0, self.model.token_size))
 
-    def probe(self, history: Tensor, names: Sequence[str]) -> Tensor:
-        """What a new agent does on made-up observations (steps, rows, numbers). Other code would do something else."""
-        actions = []
-        for step, obs in enumerate(history.double().numpy(), 1):
-            actions.append(self.adapt_action(obs)[0])
-            ends = np.full(len(obs), step == len(history) // 2)
-            self.step(SimpleNamespace(reward=10 * obs[:, :4][:, -1], terminated=np.zeros_like(ends), truncated=ends))
-        return torch.tensor(np.array(actions))
+    def choose(self, trials: ndarray, state: Tensor, noise: Tensor, is_scored: bool) -> Tensor:
+        return super().choose(trials, state + self.shifts(trials, is_scored), noise, is_scored)
+
+    def draw_noise(self) -> ndarray:
+        fresh = super().draw_noise()
+        if not self.noise:
+            return fresh
+        return correlated(self.noise[-1], fresh, self.args)
 
 
-# Fine-tuning, for load_agent(finetune=True). Training uses none of it.
-FINETUNE_SETTINGS = dict(batch_size=64, max_seq_len=4, tau=0.1, warmup_updates=20, hindsight_weight=0.0)
+# The fine-tuning agent, for load_agent(finetune=True). An episode with rewards is a rehearsal for the scored ones.
+
+FINETUNE_SETTINGS = {"batch_size": 64, "max_seq_len": 4, "tau": 0.1, "warmup_updates": 20, "compile": False, "amp": False}
 GOOD_ENOUGH = 0.85  # an episode whose mean and peak rewards average this share of their range ends the updates
+PEAK_WEIGHT = 9  # of a rehearsal's peak reward against its mean, since success at any step counts
+NEAR_PEAK = 0.9  # of a rehearsal's largest gain in reward
 
 
-class Finetuner(Learner):
-    """One trial's own actor, critics and replay."""
+class Choice(NamedTuple):
+    """With a state, it decides an action."""
 
-    def __init__(self, model: SequenceModel, weights: Record, args: Args) -> None:
-        args = args.model_copy(update=FINETUNE_SETTINGS | dict(compile=False, amp=False, init_from=None))
+    actor: Actor
+    shift: Tensor
+    noise: Tensor
+
+
+@dataclasses.dataclass
+class Move:
+    """An action of a rehearsal. Its outcome is filled in when the next one is due."""
+
+    obs: ndarray  # without the goal
+    state: Tensor
+    choice: Choice
+    action: Tensor
+    reward: float = 0.0
+    terminated: bool = False
+
+
+class Rehearsal(NamedTuple):
+    """An episode with rewards: the agent's memory when it began, and its moves."""
+
+    memory: Tensor
+    history: np.void
+    num_tokens: int
+    moves: list[Move]
+
+    def rewards(self) -> ndarray:
+        return np.array([move.reward for move in self.moves])
+
+
+class SavedStates(nn.Module):
+    """Stands in for a sequence model that is frozen, so that batches may hold its states in place of tokens."""
+
+    def __init__(self, state_size: int) -> None:
+        super().__init__()
+        self.state_size = state_size
+
+    def forward(self, states: Tensor, context: None) -> Tensor:
+        return states
+
+
+class Transitions(NamedTuple):
+    """The moves of all rehearsals in a row. Each field has a first axis of moves."""
+
+    state: Tensor
+    action: Tensor
+    reward: Tensor
+    terminated: Tensor
+    valid: Tensor
+
+
+class Finetuner:
+    """One trial's own actor, critics and rehearsals."""
+
+    def __init__(self, state_size: int, weights: StateDict, args: Args) -> None:
+        self.args = args.model_copy(update=FINETUNE_SETTINGS)
         with torch.random.fork_rng(devices=[]):
-            super().__init__(model, 1, args, SimpleNamespace(sample=self.sample), torch.device("cpu"))
-        self.model = nn.Identity()  # the sequence model stays as it is, so batches hold its states in place of tokens
-        self.actor.load_state_dict(weights["actor"])
-        self.critics.load_state_dict(weights["critics"])
-        self.rehearsals: list[list[SimpleNamespace]] = []  # the adaptation episodes, as the moves that `_choose` records
-        self.route: list[SimpleNamespace] = []  # the moves whose actor, shift and noise this episode takes over
+            self.learner = Learner(SavedStates(state_size), 1, self.args, self.sample, torch.device("cpu"))
+        self.learner.actor.load_state_dict(weights["actor"])
+        self.learner.critics.load_state_dict(weights["critics"])
+        self.actor = self.copy_actor()  # the one that acts; moves keep theirs, while the learner's changes
+        self.rehearsals: list[Rehearsal] = []
+        self.transitions: Transitions | None = None
+        self.route: list[Move] = []  # the moves whose choices this episode takes over
+        self.obs = np.zeros(0)  # the latest
 
-    def sample(self) -> Batch:
-        state, *others = self.columns
-        start = torch.randint(len(state), (self.args.batch_size, 1))
-        index = (start + torch.arange(self.args.max_seq_len + 1)).clamp(max=len(state) - 1)
-        action, reward, terminated, valid = (column[index[:, :-1]] for column in others)
-        return Batch(state[index], action, reward, terminated, valid, torch.zeros_like(start[:, 0]))
+    def copy_actor(self) -> Actor:
+        return copy.deepcopy(self.learner.actor).requires_grad_(False)
 
     def learn(self) -> None:
-        moves = [move for episode in self.rehearsals for move in episode]
-        state, action = torch.stack([move.state for move in moves]), torch.stack([move.action for move in moves])
-        reward, terminated = torch.tensor([(move.reward, move.terminal) for move in moves], dtype=torch.float32).T
-        has_next = torch.tensor([move is not episode[-1] for episode in self.rehearsals for move in episode])
-        valid = has_next | (terminated > 0)
-        self.columns = state.float(), action.float(), shaped_reward(reward, self.args), terminated, valid.float()
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no row depends on another, or on the caller
-            torch.default_generator.manual_seed(self.updates)
+        self.transitions = self.gather_transitions()
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no trial depends on another, or on the caller
+            torch.default_generator.manual_seed(self.learner.updates)
             for _ in range(self.args.finetune_updates):
-                self.update()
+                self.learner.update()
+        self.actor = self.copy_actor()
 
-    def plan_route(self, scored: bool) -> None:
-        """A scored episode follows the best rehearsal. Alternate rehearsals follow it nearly to its peak, then explore."""
-        rewards = [np.array([move.reward for move in episode]) for episode in self.rehearsals]
-        best = np.argmax([9 * episode.max() + episode.mean() for episode in rewards])  # success at any step counts
-        gains = rewards[best] - rewards[best][0]
-        near_peak = int(np.argmax(gains >= 0.9 * gains.max()))
-        followed = 0 if len(rewards) % 2 else min(near_peak, len(gains) // 2)
-        self.route = self.rehearsals[best] if scored else self.rehearsals[best][:followed]
+    def gather_transitions(self) -> Transitions:
+        moves = []
+        valid = []
+        for rehearsal in self.rehearsals:
+            moves += rehearsal.moves
+            valid += [True] * (len(rehearsal.moves) - 1)
+            valid.append(rehearsal.moves[-1].terminated)  # it has no next state to bootstrap from
+        reward = torch.tensor([move.reward for move in moves], dtype=torch.float32)
+        return Transitions(
+            state=torch.stack([move.state for move in moves]).float(),
+            action=torch.stack([move.action for move in moves]).float(),
+            reward=magnified(bounded(reward, self.args), self.args),
+            terminated=torch.tensor([move.terminated for move in moves], dtype=torch.float32),
+            valid=torch.tensor(valid, dtype=torch.float32),
+        )
+
+    def sample(self) -> Batch:
+        stored = self.transitions
+        assert stored is not None
+        start = torch.randint(len(stored.state), (self.args.batch_size, 1))
+        index = (start + torch.arange(self.args.max_seq_len + 1)).clamp(max=len(stored.state) - 1)
+        action_index = index[:, :-1]
+        return Batch(
+            tokens=stored.state[index],
+            action=stored.action[action_index],
+            reward=stored.reward[action_index],
+            terminated=stored.terminated[action_index],
+            valid=stored.valid[action_index],
+            task=torch.zeros_like(start[:, 0]),
+        )
+
+    def best_rehearsal(self) -> Rehearsal:
+        scores = [PEAK_WEIGHT * rehearsal.rewards().max() + rehearsal.rewards().mean() for rehearsal in self.rehearsals]
+        return self.rehearsals[np.argmax(scores)]
+
+    def plan_route(self, best: Rehearsal, is_scored: bool) -> list[Move]:
+        """A scored episode follows the best rehearsal. Every second rehearsal follows it nearly to its peak, and explores."""
+        if is_scored:
+            return best.moves
+        if len(self.rehearsals) % 2 == 1:
+            return []
+        gains = best.rewards() - best.moves[0].reward
+        near_peak = int(np.argmax(gains >= NEAR_PEAK * gains.max()))
+        return best.moves[: min(near_peak, len(gains) // 2)]
+
+    def reward_on_route(self) -> float:
+        """The reward that came with the route's observation that is nearest to the latest one."""
+        later_obs = np.array([move.obs for move in self.route[1:]])
+        nearest = np.abs(later_obs - self.obs).sum(axis=1).argmin()
+        return self.route[nearest].reward
 
 
-class FinetuningAgent(Agent):
-    """Also learns from each trial's own episodes, and returns to the best of them."""
+class FinetuningAgent(AidedAgent):
+    """Also learns from each trial's own rehearsals, and returns to the best of them."""
 
-    def init(self, rows: int = 0) -> None:
-        super().init(rows)
-        self.tuners: list = [Finetuner(self.model, self.weights, self.args) for _ in range(rows)]
+    tokenizer: AidedTokenizer
 
-    def _begin_episode(self, row: int, tuner: Any, scored: bool) -> None:
+    def __init__(self, weights: StateDict, args: Args) -> None:
+        if "critics" not in weights:
+            raise Refusal("fine-tuning needs the critics, which this policy.pt lacks; use a run that has them, or train one")
+        self.weights = weights
+        super().__init__(weights, args)
+
+    def init(self, num_trials: int = 0) -> None:
+        super().init(num_trials)
+        self.tuners = [Finetuner(self.model.state_size, self.weights, self.args) for _ in range(num_trials)]
+        self.terminated = np.zeros(num_trials, bool)  # at the latest step
+
+    def step(self, timestep: Timestep) -> None:
+        self.terminated = np.array(timestep.terminated)
+        super().step(timestep)
+
+    def remember(self, trials: ndarray, obs: ndarray, is_scored: bool) -> Tensor:
+        for trial, trial_obs in zip(trials.tolist(), obs, strict=True):
+            tuner = self.tuners[trial]
+            tuner.obs = trial_obs[: GOAL.start]
+            if self.reward_count[trial] and tuner.rehearsals:
+                self.complete_move(trial, tuner.rehearsals[-1].moves[-1])
+            if self.steps[trial] == 0:
+                self.begin_episode(trial, is_scored)
+            elif is_scored and len(tuner.route) > 1:  # no reward is given, so the token gets a remembered one
+                self.reward_sum[trial] = tuner.reward_on_route()
+                self.reward_count[trial] = 1
+        return super().remember(trials, obs, is_scored)
+
+    def complete_move(self, trial: int, move: Move) -> None:
+        """As in training, the steps that a termination cuts off earn 0."""
+        move.terminated = bool(self.terminated[trial])
+        steps = self.args.action_repeat if move.terminated else self.reward_count[trial]
+        move.reward = self.reward_sum[trial] / steps
+
+    def begin_episode(self, trial: int, is_scored: bool) -> None:
+        tuner = self.tuners[trial]
         if tuner.rehearsals:
-            tuner.plan_route(scored)
-            if not scored and self.retries.best_score[row] < GOOD_ENOUGH:
+            best = tuner.best_rehearsal()
+            tuner.route = tuner.plan_route(best, is_scored)
+            if tuner.route:  # it starts from the memory with which the best began
+                self.memory[trial, : len(best.memory)] = best.memory
+                self.tokenizer.history[trial] = best.history
+                self.num_tokens[trial] = best.num_tokens
+            if not is_scored and self.retries.best_score[trial] < GOOD_ENOUGH:
                 tuner.learn()
-        if tuner.route:  # restore the memory with which the best rehearsal began
-            memory, self.history[row], self.count[row] = tuner.route[0].start
-            self.memory[row, : len(memory)] = memory
-        tuner.start = self.memory[row].clone(), self.history[row].copy(), self.count[row]
-        tuner.acting = copy.deepcopy(tuner.actor)
-        if not scored:
-            tuner.rehearsals.append([])
-        self.actions[row] = self.rewards[row] = self.held[row] = 0
+        if not is_scored:
+            memory = self.memory[trial].clone()
+            history = self.tokenizer.history[trial].copy()
+            tuner.rehearsals.append(Rehearsal(memory, history, int(self.num_tokens[trial]), moves=[]))
+        self.actions[trial] = 0  # so that the first token does not depend on the episode before
+        self.reward_sum[trial] = 0
+        self.reward_count[trial] = 0
 
-    def _remember(self, obs: ndarray, due: ndarray, scored: bool) -> Tensor:
-        self.obs = obs[:, : GOAL.start].copy()
-        for row in due:
-            tuner, route = self.tuners[row], self.tuners[row].route
-            if self.held[row] and tuner.rehearsals:  # the last action's outcome; steps that a termination cuts off earn 0
-                last, cut = tuner.rehearsals[-1][-1], bool(self.terminated[row])
-                last.reward, last.terminal = self.rewards[row] / (self.args.action_repeat if cut else self.held[row]), cut
-            if self.steps[row] == 0:
-                self._begin_episode(row, tuner, scored)
-            elif scored and len(route) > 1:  # no reward is given, so take that of the route's nearest observation
-                nearest = np.abs([move.obs for move in route[1:]] - self.obs[row]).sum(1).argmin()
-                self.rewards[row], self.held[row] = route[nearest].reward, 1
-        return super()._remember(obs, due, scored)
-
-    def _choose(self, state: Tensor, shifted: Tensor, rows: ndarray, scored: bool) -> Tensor:
+    def choose(self, trials: ndarray, state: Tensor, noise: Tensor, is_scored: bool) -> Tensor:
+        shifts = self.shifts(trials, is_scored)
         actions = []
-        for row, plain, shift in zip(rows, state, shifted - state, strict=True):
-            tuner, index = self.tuners[row], self.steps[row] // self.args.action_repeat
-            noise = self.noise[(self.count[row] + 97 * self.retries.episodes[row]) % len(self.noise)]  # 97: a new stretch
-            actor, shift, noise = tuner.route[index].choice if index < len(tuner.route) else (tuner.acting, shift, noise)
-            actions.append(actor((plain + shift).float()).sample(noise)[0][-1].detach())
-            if not scored:
-                move = dict(start=tuner.start, obs=self.obs[row], state=plain, choice=(actor, shift, noise))
-                tuner.rehearsals[-1].append(SimpleNamespace(**move, action=actions[-1], reward=0.0, terminal=False))
+        for row, trial in enumerate(trials.tolist()):
+            tuner = self.tuners[trial]
+            move_index = self.steps[trial] // self.args.action_repeat
+            if move_index < len(tuner.route):
+                choice = tuner.route[move_index].choice
+            else:
+                choice = Choice(tuner.actor, shifts[row], noise[row])
+            action = choice.actor((state[row] + choice.shift).float()).act(choice.noise)
+            actions.append(action)
+            if not is_scored:
+                tuner.rehearsals[-1].moves.append(Move(tuner.obs, state[row], choice, action))
         return torch.stack(actions)
 
 
-def make_agent(weights: Record, args: Args, finetune: bool = False, **settings: Any) -> Agent:
-    if finetune and "critics" not in weights:
-        raise Refusal("fine-tuning needs the critics, which this policy.pt lacks; use a run that has them, or train one")
-    return FinetuningAgent(weights, args.model_copy(update=settings)) if finetune else Agent(weights, args)
-
-
-def check_returns(run: "Run", trials: Tensors, critics: Critics) -> None:
-    """Refuses first trials whose returns leave the critics' bins, which would clamp them. Of later ones, it warns."""
-    played = torch.arange(trials["reward"].shape[1]) < trials["reward"].shape[1] - trials["unplayed"][:, None]
-    rewards, discount = shaped_reward(trials["reward"], run.args) * played, critics.discounts.max().item()
-    later = (rewards.sum(1) / played.sum(1) / (1 - discount))[:, None, None]  # as if each trial went on at its mean reward
-    discounts = discount * (1 - trials["terminated"][..., None])
-    least, most = td_targets(rewards, played, later, discounts, run.args.episode_length)[played].aminmax()
-    lowest, highest = critics.from_bin_scale(critics.centres[[0, -1]]).tolist()
-    if least < lowest - 0.01 or most > highest:
-        problem = f"returns run from {least:.3g} to {most:.3g}, but the critics' bins from {lowest:.3g} to {highest:.3g}"
-        problem += f"; widen --reward-range, for rewards run from {trials['reward'].min():.3g} to {trials['reward'].max():.3g}"
-        if not run.env_steps:
-            raise Refusal(problem)
-        run.bar.write(f"warning at step {run.env_steps:,}: {problem}", sys.stderr)
-
-
-def train(args: Args) -> Record:
-    """Trains or resumes one run, and returns the content of its result.json."""
-    args = settle(args)
-    with Run(args, episodes_per_round=args.k) as run:
-        if args.buffer_size < run.round_steps:
-            raise Refusal(f"--buffer-size must hold one round of trials: raise it to {run.round_steps} or more")
-        check_model(args)
-        replay = Replay(args, run.device)
-        learner = Learner(make_model(args), run.num_tasks, args, replay, run.device)
-        success, steps = np.zeros(run.num_tasks), np.zeros(run.num_tasks, int)  # the first is a moving average
-        statistics = {"success": torch.from_numpy(success), "steps": torch.from_numpy(steps)}
-        run.keep(learner=learner, statistics=statistics, replay=ReplayFiles(replay))  # for resuming
-        run.score = functools.partial(score_splits, run)  # type: ignore[method-assign]
-        tasks = {"log_alpha": learner.log_alpha, "success": statistics["success"]}
-
-        for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics, tasks=tasks):
-            shares = 1 + args.focus * (1 - success)  # tasks that still fail get more trials and more windows
-            places = (np.arange(run.num_envs) + run.rng.random()) / run.num_envs  # evenly spaced, to keep the shares closely
-            task_ids = np.searchsorted(shares.cumsum()[:-1] / shares.sum(), places, side="right")
-            if replay.count:
-                replay.plan(shares)
-            learner.thawed, learner.anchors[:] = warm_start_schedule(run, filling_steps=0)
-            trials = Trials(task_ids, learner)
-            for episode in range(1, args.k + 1):
-                run.start_episodes(task_ids, same_goals=episode > 1)
-                trials.play_episode(run, envs, is_last=episode == args.k)
-                np.add.at(steps, task_ids, envs.steps)
-                run.log({f"charts/success_episode_{episode}": envs.solved.mean()})
-            finished = trials.finish(envs.obs)
-            check_returns(run, finished, learner.critics)
-            replay.add(finished)
-            learner.model.track(trials.arrays["tokens"][trials.played].to(run.device))
-            for task, solved in zip(task_ids, envs.solved, strict=True):
-                success[task] += 0.1 * (solved - success[task])
-            run.log({f"steps/{name}": count for name, count in zip(run.task_names, steps, strict=True)})
-            run.log(learner.metrics() if learner.updates else {})
-    print_splits(run)
-    return run.result
+def aided_agent(weights: StateDict, args: Args, finetune: bool = False, **settings: Any) -> Agent:
+    """`settings` replace the run's own, as `finetune_updates=0` does."""
+    args = Args(**{**dict(args), **settings})
+    if finetune:
+        return FinetuningAgent(weights, args)
+    return AidedAgent(weights, args)
 
 
 # ==================== Below this line is plumbing, the same in every script. `make sync` copies it. ====================
 
 # --- shared: settings ---
-ACTION_DIM = 4
-EVAL_ROWS, GOALS_FOR_RETURNS = 50, 5
-EnvBuilder = Callable[[str, Args], gymnasium.Env]
-# These may differ when a run resumes, because they do not change what it learns.
+# A resumed run may change the free settings, because they do not change what it learns. Only some change its result.
 RESULT_SETTINGS = {"total_timesteps", "final_eval_goals", "eval_episode_length", "protocol"}
-FREE_SETTINGS = RESULT_SETTINGS | {"config", "run_dir", "exp_name", "checkpoint_seconds", "eval_every", "eval_goals"}
-FREE_SETTINGS |= {"device", "compile", "num_workers", "torch_threads", "track", "wandb_project_name", "wandb_entity"}
+LOGGING_SETTINGS = {"exp_name", "eval_every", "eval_goals", "save_every", "track", "wandb_project_name", "wandb_entity"}
+MACHINE_SETTINGS = {"config", "run_dir", "checkpoint_seconds", "device", "compile", "num_workers", "torch_threads"}
+FREE_SETTINGS = frozenset({*RESULT_SETTINGS, *LOGGING_SETTINGS, *MACHINE_SETTINGS})
+# These name a run. Any other setting that differs from its preset's is a departure.
+NAMING_SETTINGS = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
 
 
 class Refusal(Exception):
@@ -1291,56 +2266,166 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def checked(settings: Record, remedy: str = "see --help") -> Record:
-    """These settings alone, as the types that `Args` declares. A config.json's record of its run is left out."""
-    settings = {name: value for name, value in settings.items() if name != "run"}
-    return Args(remedy, **settings).model_dump(exclude_unset=True)  # type: ignore[misc]
+def explain_bad_setting(error: ValidationError) -> str:
+    first = error.errors()[0]
+    name = str(first["loc"][0])
+    if name in Args.model_fields:
+        return f"{flag(name)} {first['input']!r:.80}: {first['msg']}; see --help"
+    nearest = difflib.get_close_matches(name[:80], Args.model_fields, n=1)
+    remedy = f"did you mean {nearest[0]!r}?" if nearest else "see --help"
+    return f"there is no setting {name!r:.80}; {remedy}"
 
 
-def with_preset(settings: Record) -> Args:
+def checked(settings: Json, path: Path | None = None) -> Json:
+    """These settings alone, as the types that `Args` declares. `path` is the file that they came from, if any."""
+    try:
+        return Args(**settings).model_dump(exclude_unset=True)
+    except Refusal as refusal:
+        raise Refusal(f"in {path}, {refusal}" if path else refusal) from None
+
+
+def with_preset(settings: Json) -> Args:
+    """These settings, with the rest from the preset that they name."""
     args = Args(**settings)
-    return Args(**preset_settings(args, len(task_names(args))) | settings)
+    preset = preset_settings(args, len(task_names(args)))
+    return Args(**{**preset, **settings})
 
 
-def settle(args: Args, default_preset: bool = False) -> Args:
-    """Fills in what `args` was not given: from --config, else from the run in --run-dir, else from the preset."""
-    from_file = read_json(Path(args.config).expanduser()) if args.config else {}
-    given = choose_tasks(checked(from_file, "correct the file, or run benchmark/upgrade.py if it is an older run's"))
-    given |= choose_tasks(checked(args.model_dump(exclude_unset=True)))
-    folder = Path(given.get("run_dir") or "").expanduser()
-    if given.get("run_dir") and (folder / CONFIG).exists():
-        own = own_settings(folder)
-        if has_trained(folder) or all(given[name] == own[name] for name in given.keys() - FREE_SETTINGS):
-            return Args(**own | given)  # but a run that never reached a checkpoint gives way to another
-    given = choose_tasks({"benchmark": args.benchmark} | given)
-    if given.get("init_from"):
-        given = parent_settings(given) | given
-    return with_preset(given) if default_preset or "preset" in given else Args(**given)
+def choices_behind(settings: Json) -> Json:
+    """Of a run's settings, those that it chose: without the others, its preset gives the same run."""
+    whole = dict(with_preset(settings))
+    choices = settings
+    for name in settings:
+        fewer = {other: value for other, value in choices.items() if other != name}
+        if name not in NAMING_SETTINGS and dict(with_preset(fewer)) == whole:
+            choices = fewer
+    return choices
+
+
+def given_settings(args: Args) -> Json:
+    """What the user set: in the --config file, and over that in `args` itself."""
+    flags = choose_tasks(checked(args.model_dump(exclude_unset=True)))
+    if not args.config:
+        return flags
+    path = Path(args.config).expanduser()
+    content = read_json(path)
+    record = content.pop("run", None)
+    if not isinstance(record, dict) or "format" not in record:
+        return {**choose_tasks(checked(content, path)), **flags}
+    # A run's config.json holds its defaults too. They give way to those of another benchmark, preset or method.
+    choices = choices_behind(choose_tasks(recorded_settings(path)))
+    given = choose_tasks({**choices, **flags})
+    folder = existing_run(given)
+    if folder is not None:  # one that departs from those defaults is another run, and must not pass for this one
+        given.update(with_preset(given).model_dump(include=set(read_config(folder)["run"]["departures"])))
+    return given
+
+
+def existing_run(given: Json) -> Path | None:
+    """The folder of --run-dir, if it holds a run."""
+    if not given.get("run_dir"):
+        return None
+    folder = Path(given["run_dir"]).expanduser()
+    return folder if (folder / CONFIG).exists() else None
+
+
+def settings_to_resume(given: Json) -> Json | None:
+    """The settings of the run in --run-dir, or None if a new run is to start."""
+    folder = existing_run(given)
+    if folder is None:
+        return None
+    own = own_settings(folder)
+    is_same_run = all(given[name] == own[name] for name in given if name not in FREE_SETTINGS)
+    if is_same_run or has_trained(folder):
+        return own
+    return None  # a run that never reached a checkpoint gives way to another
+
+
+def settle(args: Args) -> Args:
+    """Fills in every setting. Each of these overrides the ones after it:
+
+    1. what was set in `args`, which for a command line is its flags;
+    2. the --config file;
+    3. the run in --run-dir, if it resumes. It has every setting, so the list ends here;
+    4. the parent of a warm start, for its preset and NETWORK_SETTINGS;
+    5. the preset;
+    6. the defaults in `Args`.
+    """
+    given = given_settings(args)
+    resumed = settings_to_resume(given)
+    if resumed is not None:
+        return Args(**{**resumed, **given})
+    given = choose_tasks({"benchmark": args.benchmark, **given})
+    return with_preset({**parent_settings(given), **given})
+
+
+def words_by_setting(argv: Sequence[str]) -> dict[str, list[str]]:
+    """Each setting's flag and values. Of a repeated flag the last counts. Words before any flag come under ""."""
+    name = ""
+    words: dict[str, list[str]] = {name: []}
+    for word in argv:
+        if word.startswith("--") or word == "-h":
+            flag_and_value = word.split("=", 1)
+            name = flag_and_value[0].lstrip("-").replace("-", "_").removeprefix("no_")
+            words[name] = flag_and_value
+        else:
+            words[name].append(word)
+    return words
+
+
+def respelled(name: str, words: list[str]) -> list[str]:
+    """One setting's words as tyro wants them: `--tasks a,b` as `--tasks a b`, and `--amp=False` as `--no-amp`."""
+    default = dict(Args()).get(name)
+    if isinstance(default, tuple):
+        items = re.findall(r"[^\s,\[\]()'\"]+", " ".join(words[1:]))  # between commas, brackets and quotes
+        return [words[0], *items]
+    if isinstance(default, bool) and len(words) > 1:
+        is_true = checked({name: " ".join(words[1:])})[name]
+        is_negated = words[0].startswith(("--no-", "--no_"))
+        return [flag(name) if is_true != is_negated else flag(f"no_{name}")]
+    return words
+
+
+def describe_limits() -> str:
+    """For --help: the flags that take a number, grouped by its limits."""
+    flags_by_limits = defaultdict(list)
+    for name, schema in Args.model_json_schema()["properties"].items():
+        number = schema.get("items", schema.get("anyOf", [schema])[0])  # also within a list, or beside None
+        if "maximum" in number:
+            if "exclusiveMinimum" in number:
+                lowest = f"Above {number['exclusiveMinimum']}, up"
+            else:
+                lowest = f"From {number.get('minimum', -math.inf)}"
+            flags_by_limits[f"{lowest} to {number['maximum']:.10g}"].append(flag(name))
+    return "\n".join(f"{limits}: {', '.join(flags)}" for limits, flags in flags_by_limits.items())
 
 
 def parse_args(argv: Sequence[str] | None = None) -> Args:
-    """Reads flags with tyro, after respelling `--tasks a,b` as `--tasks a b`, and `--amp=False` as `--no-amp`."""
-    defaults, name = dict(Args()), ""
-    typed: dict[str, list[str]] = {name: []}  # each setting's words
-    for word in sys.argv[1:] if argv is None else argv:
-        values = [word]
-        if word.startswith("--") or word == "-h":
-            option, *values = word.split("=", 1)
-            name = option.lstrip("-").replace("-", "_").removeprefix("no_")
-            typed[name] = [option]
-        if isinstance(defaults.get(name), tuple):
-            values = re.findall(r"[^\s,\[\]()'\"]+", "".join(values))
-        typed[name] += values
-        if values and isinstance(defaults.get(name), bool):
-            typed[name] = [flag(name if checked({name: values[0]})[name] else f"no_{name}")]
-    parsed = tyro.cli(Args, args=[word for words in typed.values() for word in words])
-    return settle(Args(**parsed.model_dump(include=set(typed))), default_preset=True)
+    typed = words_by_setting(sys.argv[1:] if argv is None else argv)
+    command_line = []
+    for name, words in typed.items():
+        command_line += respelled(name, words)
+    try:
+        parsed = tyro.cli(Args, args=command_line)
+    finally:  # tyro exits once it has printed the help
+        if "help" in typed or "h" in typed:
+            print(describe_limits())
+    typed_only = Args(**parsed.model_dump(include=set(typed)))  # tyro sets every field, which would hide the preset
+    return settle(typed_only)
+
+
+# --- shared: devices ---
+def usable_cores() -> int:
+    """Slurm may grant a job fewer cores than it can see."""
+    visible = joblib.cpu_count()
+    granted = os.environ.get("SLURM_CPUS_PER_TASK", "")
+    return min(visible, int(granted)) if granted.isdecimal() else visible
 
 
 def choose_device(name: str) -> torch.device:
     if name == "cpu" or (name == "auto" and not torch.cuda.is_available()):
         return torch.device("cpu")
-    index = int(name[5:] or 0)  # after "cuda:"
+    index = int(name.removeprefix("cuda:")) if ":" in name else 0
     if index >= torch.cuda.device_count():
         raise Refusal(f"--device {name} is missing; use --device cpu, or a CUDA build of PyTorch")
     torch.cuda.set_device(index)
@@ -1348,608 +2433,1168 @@ def choose_device(name: str) -> torch.device:
 
 
 def accelerated(loss: Callable, args: Args, device: torch.device) -> Callable:
+    """`loss` under --amp and --compile."""
     if args.amp:  # a CUDA graph cannot hold autocast's cache
         loss = torch.autocast(device.type, torch.bfloat16, cache_enabled=False)(loss)
-    return torch.compile(loss, fullgraph=True, dynamic=False) if args.compile else loss
+    if args.compile:
+        loss = torch.compile(loss, fullgraph=True, dynamic=False)
+    return loss
 
 
-# --- shared: storage and updates on a device ---
+def is_out_of_memory(error: Exception) -> bool:
+    """PyTorch on a CPU, MuJoCo and the system say so only in their messages."""
+    says_so = re.search("allocate memory|out of memory|bad_alloc|can't start new thread", str(error))
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or says_so is not None
+
+
+# --- shared: storage on a device ---
+WARM_UP_CALLS = 3  # before a CUDA graph is recorded; they compile, and allocate the optimisers' state
+
+
 def check_memory(nbytes: int, device: torch.device, remedy: str) -> None:
-    memory = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else psutil.virtual_memory().total
+    if device.type == "cuda":
+        memory = torch.cuda.get_device_properties(device).total_memory
+    else:
+        memory = psutil.virtual_memory().total
     if nbytes > memory:
         raise Refusal(f"storage needs {nbytes / 1e9:,.1f} GB, but memory on {device} is {memory / 1e9:.1f} GB; lower {remedy}")
+
+
+def uses_cuda_graph(args: Args, device: torch.device) -> bool:
+    return args.compile and device.type == "cuda"
 
 
 class CudaGraphed:
     """Runs `update` a few times, then records its kernels and replays them. Its inputs must change only in place."""
 
-    def __init__(self, update: Callable) -> None:
-        self.update, self.calls = update, 0
-        self.graph, self.stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    def __init__(self, update: Callable[[], None]) -> None:
+        self.update = update
+        self.calls = 0
+        self.graph = torch.cuda.CUDAGraph()
+        self.stream = torch.cuda.Stream()
 
     def __call__(self) -> None:
         self.calls += 1
-        if self.calls <= 3:  # compiles, and allocates the optimisers' state
+        if self.calls <= WARM_UP_CALLS:
             self.stream.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(self.stream):
                 self.update()
-            return torch.cuda.current_stream().wait_stream(self.stream)
-        if self.calls == 4:
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return
+        if self.calls == WARM_UP_CALLS + 1:
             with torch.cuda.graph(self.graph, stream=self.stream):
                 self.update()
         self.graph.replay()
 
 
+# --- shared: learning rates ---
+def set_rate(group: dict, rate: float) -> None:
+    """Sets an optimiser group's learning rate. A CUDA graph follows it only if it is a tensor."""
+    if isinstance(group["lr"], Tensor):
+        group["lr"].fill_(rate)
+    else:
+        group["lr"] = rate
+
+
 # --- shared: lean environment ---
-PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION
-PARAMETERS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
-physical_parameters = attrgetter(*PARAMETERS, *(f"opt.{name}" for name in dir(mujoco.MjOption) if name[0] != "_"))
-SETTLED_PHYSICS: dict[int, ndarray] = {}  # a memo for `_reset_hand`
+# A faster Meta-World. Tests hold it within 1e-9 of the stock one; see docs/simulator.md.
+PHYSICS = mujoco.mjtState.mjSTATE_INTEGRATION  # all the state that the next step depends on
+MODEL_FIELDS = [name for name in dir(mujoco.MjModel) if re.match("(body|geom|jnt|dof|actuator|eq|pair)_", name)]
+OPTION_FIELDS = [f"opt.{name}" for name in dir(mujoco.MjOption) if not name.startswith("_")]
+physical_parameters = attrgetter(*MODEL_FIELDS, *OPTION_FIELDS)  # of an MjModel, as a tuple
+MOST_SETTLED_STATES = 5_000
+GOAL_BOUND = 2  # metres; every goal is well within it
 
 
 def scalar_tolerance(x: float, bounds: Sequence[float] = (0, 0), margin: float = 0, sigmoid: str = "gaussian") -> float:
-    """Meta-World's `tolerance`, for the two sigmoids that its tasks use."""
+    """Meta-World's `tolerance`, for the two sigmoids that its tasks use. Both are 0.1 at a distance of `margin`."""
     distance = max(bounds[0] - float(x), float(x) - bounds[1])
-    if distance <= 0 or margin == 0:
-        return float(distance <= 0)
+    if distance <= 0:
+        return 1.0
+    if margin == 0:
+        return 0.0
     squared = (distance / float(margin)) ** 2
-    return 1 / (9 * squared + 1) if sigmoid == "long_tail" else 0.1**squared
+    if sigmoid == "long_tail":
+        return 1 / (9 * squared + 1)
+    return 0.1**squared
 
 
-def rotation_from_matrix(matrix: ndarray) -> SimpleNamespace:
-    """Stands in for scipy's `Rotation.from_matrix`, with its choice of sign and its x, y, z, w order."""
-    (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = matrix.tolist()
-    trace = xx + yy + zz
-    quat = (
-        (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz),
-        (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx),
-        (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy),
-        (zy - yz, xz - zx, yx - xy, 1 + trace),
-    )[[xx, yy, zz, trace].index(max(xx, yy, zz, trace))]
-    return SimpleNamespace(as_quat=lambda: np.array(quat) / math.hypot(*quat))
+def vector_norm(x: ndarray, ord: int = 2) -> np.float64:
+    """np.linalg.norm, for the short vectors and the one order that Meta-World gives it."""
+    return np.float64(math.sqrt(np.asarray(x).dot(x)))
+
+
+class FastRotation:
+    """Stands in for scipy's `Rotation.from_matrix(m).as_quat()`, with its choice of sign and its x, y, z, w order."""
+
+    def __init__(self, matrix: ndarray) -> None:
+        self.matrix = matrix
+
+    @classmethod
+    def from_matrix(cls, matrix: ndarray) -> "FastRotation":
+        return cls(matrix)
+
+    def as_quat(self) -> ndarray:
+        (xx, xy, xz), (yx, yy, yz), (zx, zy, zz) = self.matrix.tolist()
+        trace = xx + yy + zz
+        largest = max(xx, yy, zz, trace)  # its formula loses the least to rounding
+        if largest == xx:
+            quat = (1 - trace + 2 * xx, yx + xy, zx + xz, zy - yz)
+        elif largest == yy:
+            quat = (xy + yx, 1 - trace + 2 * yy, zy + yz, xz - zx)
+        elif largest == zz:
+            quat = (xz + zx, yz + zy, 1 - trace + 2 * zz, yx - xy)
+        else:
+            quat = (zy - yz, xz - zx, yx - xy, 1 + trace)
+        return np.array(quat) / math.hypot(*quat)
+
+
+def stand_in(original: object, **replacements: object) -> SimpleNamespace:
+    """An object with the attributes of `original`, some of them replaced."""
+    return SimpleNamespace(**{**vars(original), **replacements})
 
 
 @functools.cache
-def with_fast_helpers(method: Any) -> Any:
-    """A copy of a method of Meta-World's that calls quicker helpers. The metaworld package stays as it is."""
-    linalg = SimpleNamespace(norm=lambda x, ord=2: np.float64(math.sqrt(np.asarray(x).dot(x))))
-    numpy = SimpleNamespace(**vars(np) | {"linalg": linalg, "hstack": functools.partial(np.concatenate, axis=None)})
-    rewards = SimpleNamespace(**vars(metaworld.utils.reward_utils) | {"tolerance": scalar_tolerance})
-    rotation = SimpleNamespace(from_matrix=rotation_from_matrix)
-    helpers = {"np": numpy, "reward_utils": rewards, "Rotation": rotation, "tolerance": scalar_tolerance}
-    owner = method.__globals__[method.__qualname__.split(".")[0]]
+def with_fast_helpers(method: FunctionType) -> FunctionType:
+    """A copy of a method of Meta-World's, in which some global names mean quicker helpers. metaworld stays as it is."""
+    flat_concatenate = functools.partial(np.concatenate, axis=None)
+    names = dict(method.__globals__)
+    names["np"] = stand_in(np, linalg=SimpleNamespace(norm=vector_norm), hstack=flat_concatenate)
+    names["reward_utils"] = stand_in(metaworld.utils.reward_utils, tolerance=scalar_tolerance)
+    names["tolerance"] = scalar_tolerance
+    names["Rotation"] = FastRotation
+    class_name = method.__qualname__.split(".")[0]
+    owner = names[class_name]
     if method.__name__ == "compute_reward" and hasattr(owner, "_reward_pos"):  # which it calls by the name of its class
-        helpers[owner.__name__] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
-    return FunctionType(method.__code__, method.__globals__ | helpers, None, method.__defaults__, method.__closure__)
+        names[class_name] = type("Fast", (owner,), {"_reward_pos": with_fast_helpers(owner._reward_pos)})
+    return FunctionType(method.__code__, names, argdefs=method.__defaults__, closure=method.__closure__)
 
 
-@functools.cache
-def load_model(path: str) -> mujoco.MjModel:
-    """Leaves out what only a camera sees, and the faces of the wrist's meshes. Collisions use only their convex hulls."""
-    spec = mujoco.MjSpec.from_file(path)
+def remove_visuals(spec: mujoco.MjSpec) -> None:
+    """Deletes what only a camera sees: materials, textures, and geoms that have no name, contacts or mass."""
     delete = getattr(spec, "delete", lambda item: item.delete())  # the second is MuJoCo 3.3.0's
     first_massive, last_massive = spec.compiler.inertiagrouprange
     for geom in spec.geoms:
         geom.material = ""
-        if not (geom.name or geom.contype or geom.conaffinity or first_massive <= geom.group <= last_massive):
+        collides = geom.contype or geom.conaffinity
+        has_mass = first_massive <= geom.group <= last_massive
+        if not (geom.name or collides or has_mass):
             delete(geom)
     used_meshes = {geom.meshname for geom in spec.geoms}
-    for asset in [*spec.materials, *spec.textures, *(mesh for mesh in spec.meshes if mesh.name not in used_meshes)]:
+    unused_meshes = [mesh for mesh in spec.meshes if mesh.name not in used_meshes]
+    for asset in [*spec.materials, *spec.textures, *unused_meshes]:
         delete(asset)
+
+
+@functools.cache
+def load_model(path: str) -> mujoco.MjModel:
+    spec = mujoco.MjSpec.from_file(path)
+    remove_visuals(spec)
     spec.memory = 2**25  # a scratch area this large is mapped apart from the heap, so only the used part takes memory
-    full = spec.copy().compile()
-    for mesh in [mesh for mesh in spec.meshes if mesh.file.endswith(("/eGripperBase.stl", "/l6.stl"))]:
-        triangles = np.fromfile(Path(spec.modelfiledir, spec.meshdir, mesh.file), "3f4, (3, 3)f4, u2", offset=84)["f1"]
-        faces = full.mesh_face[full.mesh(mesh.name).faceadr[0] :][: len(triangles)]
-        _, distinct = np.unique(faces, return_index=True)  # the vertices in MuJoCo's order, so that the hull is the same
-        mesh.file, mesh.uservert = "", triangles.reshape(-1, 3)[distinct].ravel()
-    model = spec.compile()
-    for name in filter(re.compile("(body|geom|dof|mesh)_(?!face|bvh|path)").match, dir(model)):
-        getattr(model, name)[:] = getattr(full, name)  # MuJoCo has centred each hull anew, which would change the rounding
-    model.bvh_aabb[:] = full.bvh_aabb[: model.nbvh]  # the bodies' bounding boxes, and then the meshes'
-    model.bvh_aabb[model.body_bvhnum.sum() :, 3:] = 9  # only rays use the latter, and any large box will do
-    return model
+    return spec.compile()
 
 
 class LeanEnv(SawyerXYZEnv):
     """Meta-World's physics, resets and rewards, without the overhead around them. `lean_env` mixes it into a task's class."""
 
-    def _initialize_simulation(self) -> tuple:
+    rewards: str  # v2, v1 or sparse; set by `lean_env`
+    is_first_pass = False
+    settled_physics: ClassVar[dict[int, ndarray]] = {}  # a memo for `_reset_hand`
+
+    def _initialize_simulation(self) -> tuple[mujoco.MjModel, mujoco.MjData]:
         model = copy.copy(load_model(self.fullpath))  # its own, which a user may change freely
         data = mujoco.MjData(model)
-        self.get_body_com = functools.cache(lambda name: data.body(name).xpos)  # live views, looked up once
-        self.fingertips = data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos
+        self.body_positions: dict[str, ndarray] = {}  # these three hold live views, which are looked up once
+        self.fingertips = (data.site("rightEndEffector").xpos, data.site("leftEndEffector").xpos)
         self.mocap = data.mocap_pos[0]
         return model, data
 
-    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple:
-        self.first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
+    def get_body_com(self, body_name: str) -> ndarray:
+        if body_name not in self.body_positions:
+            self.body_positions[body_name] = self.data.body(body_name).xpos
+        return self.body_positions[body_name]
+
+    def reset(self, seed: int | None = None, options: dict | None = None) -> tuple[ndarray, dict]:
+        self.is_first_pass = True  # Meta-World resets twice, and discards the physics of the first pass
         return super().reset(seed, options)
 
     def _reset_hand(self, steps: int = 50) -> None:
         """Settling the hand takes as long as 40 steps, so its result is kept under a hash of what it depends on."""
-        if self.__dict__.pop("first_pass", False):
-            return super()._reset_hand(0)
-        state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
-        mujoco.mj_getState(self.model, self.data, state, PHYSICS)
-        inputs = str(self), steps, self.frame_skip, self.hand_init_pos, state, *physical_parameters(self.model)
+        if self.is_first_pass:
+            self.is_first_pass = False
+            super()._reset_hand(0)
+            return
+        inputs = [str(self), steps, self.frame_skip, self.hand_init_pos, self._physics(), *physical_parameters(self.model)]
         key = hash(tuple(np.asarray(value).tobytes() for value in inputs))
-        if key not in SETTLED_PHYSICS:
-            if len(SETTLED_PHYSICS) > 5_000:
-                SETTLED_PHYSICS.clear()
+        if key not in self.settled_physics:
+            if len(self.settled_physics) > MOST_SETTLED_STATES:
+                self.settled_physics.clear()
             super()._reset_hand(steps - 1)
-            mujoco.mj_getState(self.model, self.data, SETTLED_PHYSICS.setdefault(key, state), PHYSICS)
-        mujoco.mj_setState(self.model, self.data, SETTLED_PHYSICS[key], PHYSICS)
+            self.settled_physics[key] = self._physics()
+        mujoco.mj_setState(self.model, self.data, self.settled_physics[key], PHYSICS)
         super()._reset_hand(1)  # a real last step fills in positions and contacts
 
-    tcp_center = property(lambda self: (self.fingertips[0] + self.fingertips[1]) / 2.0)
+    def _physics(self) -> ndarray:
+        state = np.empty(mujoco.mj_stateSize(self.model, PHYSICS))
+        mujoco.mj_getState(self.model, self.data, state, PHYSICS)
+        return state
+
+    @property
+    def tcp_center(self) -> ndarray:
+        right, left = self.fingertips
+        return (right + left) / 2.0
 
     def touching_object(self, object_geom_id: int) -> bool:
-        force = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
-        for pair, address in zip(self.data.contact.geom.tolist(), self.data.contact.efc_address.tolist(), strict=True):
-            if object_geom_id in pair and (other := sum(pair) - object_geom_id) in force:
-                force[other] += self.data.efc_force[address]
-        return min(force.values()) > 0
+        """Whether both pads of the gripper press on the object."""
+        force_by_pad = {self.data.geom(pad).id: 0.0 for pad in ("leftpad_geom", "rightpad_geom")}
+        contacts = self.data.contact
+        for (first, second), address in zip(contacts.geom.tolist(), contacts.efc_address.tolist(), strict=True):
+            if object_geom_id in (first, second):
+                other = second if first == object_geom_id else first
+                if other in force_by_pad:
+                    force_by_pad[other] += self.data.efc_force[address]
+        return min(force_by_pad.values()) > 0
 
     def _get_curr_obs_combined_no_goal(self) -> ndarray:
-        positions, quats = self._get_pos_objects(), self._get_quat_objects()
+        """One frame: the hand, the gripper's opening, and a position and a quaternion for each of two objects."""
+        positions = self._get_pos_objects()
+        quats = self._get_quat_objects()
         gap = math.dist(self.get_body_com("leftclaw").tolist(), self.get_body_com("rightclaw").tolist())
-        second_object = (positions[3:], quats[4:]) if len(positions) > 3 else (np.zeros(7),)
-        return np.concatenate((self.get_body_com("hand"), [min(gap / 0.1, 1.0)], positions[:3], quats[:4], *second_object))
+        opening = min(gap / 0.1, 1.0)
+        second_object = [positions[3:], quats[4:]] if len(positions) > 3 else [np.zeros(7)]
+        return np.concatenate([self.get_body_com("hand"), [opening], positions[:3], quats[:4], *second_object])
 
     def set_xyz_action(self, action: ndarray) -> None:
-        movement = action.clip(-1, 1) if max(map(abs, action.tolist())) > 1 else action  # quicker to test than to do
-        np.minimum(np.maximum(self.mocap + movement * self.action_scale, self.mocap_low), self.mocap_high, out=self.mocap)
+        if max(map(abs, action.tolist())) > 1:  # quicker to test than to do
+            action = action.clip(-1, 1)
+        self.mocap[:] = fast_clip(self.mocap + action * self.action_scale, self.mocap_low, self.mocap_high)
 
-    def step(self, action: ndarray) -> tuple:
+    def step(self, action: ndarray) -> tuple[ndarray, float, bool, bool, dict]:
         self.set_xyz_action(np.asarray(action[:3]))
         self._step_mujoco_simulation([action[3], -action[3]], self.frame_skip)
         mujoco.mj_forward(self.model, self.data)
         self.curr_path_length += 1
-        obs = np.minimum(np.maximum(self._get_obs(), self.sawyer_observation_space.low), self.sawyer_observation_space.high)
+        space = self.sawyer_observation_space
+        obs = fast_clip(self._get_obs(), space.low, space.high)
         reward, info = self.evaluate_state(obs, action)
         if self.rewards == "sparse":
             reward = 10.0 if info["success"] else 0.0
-        return obs, reward, False, self.curr_path_length >= self.max_path_length, info
+        truncated = self.curr_path_length >= self.max_path_length
+        return obs, reward, False, truncated, info
+
+
+def fast_clip(values: ndarray, low: ndarray, high: ndarray) -> ndarray:
+    return np.minimum(np.maximum(values, low), high)
+
+
+def make_room_for_goal(env: gymnasium.Env) -> None:
+    """Meta-World bounds an observation's goal by 0 and 0, which would not hold it. Wrappers copy those bounds."""
+    space = env.observation_space
+    if isinstance(space, Box) and np.issubdtype(space.low.dtype, np.floating):
+        has_no_room = (space.low == 0) & (space.high == 0)
+        space.low[has_no_room] = -GOAL_BOUND
+        space.high[has_no_room] = GOAL_BOUND
+    if isinstance(env, gymnasium.Wrapper):
+        make_room_for_goal(env.env)
 
 
 def lean_env(task: str | type[SawyerXYZEnv], reward_function_version: str = "v2") -> gymnasium.Env:
     """The environment of a Meta-World task, given by its name, or as a subclass of its class."""
     task_class = metaworld.ALL_V3_ENVIRONMENTS[task] if isinstance(task, str) else task
-    slow = [task_class.compute_reward, task_class._gripper_caging_reward, task_class._get_quat_objects, task_class._get_obs]
-    fast = {method.__name__: with_fast_helpers(method) for method in slow if method.__module__.startswith("metaworld.")}
-    env = type(task_class.__name__, (task_class, LeanEnv), fast)()
-    env.rewards, env.reward_function_version = reward_function_version, "v1" if reward_function_version == "v1" else "v2"
-    env.observation_space.low[36:39], env.observation_space.high[36:39] = -2, 2  # Meta-World's 0 to 0 would not hold the goal
+    fast_methods = {}
+    for name in ("compute_reward", "_gripper_caging_reward", "_get_quat_objects", "_get_obs"):
+        method = getattr(task_class, name)
+        if method.__module__.startswith("metaworld."):  # a user's own method is left alone
+            fast_methods[name] = with_fast_helpers(method)
+    lean_class = type(task_class.__name__, (task_class, LeanEnv), fast_methods)
+    env = lean_class()
+    env.rewards = reward_function_version
+    env.reward_function_version = "v1" if reward_function_version == "v1" else "v2"  # sparse uses v2's success flag
+    make_room_for_goal(env)
     return env
+
+
+# --- shared: meta-RL benchmarks ---
+META_SUITES = {"ml10": metaworld.env_dict.ML10_V3, "ml25": metaworld.env_dict.ML25_V3, "ml45": metaworld.env_dict.ML45_V3}
+SUITES = {name: list(splits["train"]) for name, splits in META_SUITES.items()}
+TEST_SUITES = {name: list(splits["test"]) for name, splits in META_SUITES.items()}
+BENCHMARKS = [*SUITES, "ml1", "ml-custom"]
+
+
+def task_names(args: Args) -> list[str]:
+    """The training tasks."""
+    return list(args.tasks or SUITES[args.benchmark])
+
+
+def lower_if_known(name: str) -> str:
+    """Meta-World's names may be typed in any case. A user's own are left as they are."""
+    is_known = name.lower() in BENCHMARKS or name.lower() in metaworld.ALL_V3_ENVIRONMENTS
+    return name.lower() if is_known else name
+
+
+def choose_tasks(settings: Json) -> Json:
+    """Gives a choice of --benchmark, --tasks and --test-tasks its single spelling. `make_env` decides which names exist."""
+    benchmark = lower_if_known(settings.get("benchmark", "ml10"))
+    tasks = [lower_if_known(name) for name in settings.get("tasks", ())]
+    test_tasks = [lower_if_known(name) for name in settings.get("test_tasks", ())]
+    if "benchmark" in settings or "test_tasks" in settings:  # another benchmark drops the test tasks of a file or a run
+        settings = {**settings, "test_tasks": tuple(test_tasks)}
+    if "benchmark" not in settings and "tasks" not in settings:
+        return settings
+
+    names_one_task = benchmark not in BENCHMARKS
+    if not tasks:
+        tasks = [benchmark] if names_one_task else SUITES.get(benchmark, [])
+    if tasks == SUITES.get(benchmark) and test_tasks in ([], TEST_SUITES[benchmark]):
+        return {**settings, "benchmark": benchmark, "tasks": (), "test_tasks": ()}
+    if not tasks or (names_one_task and tasks != [benchmark]):
+        raise Refusal("name a benchmark or one task in --benchmark, or list all the tasks in --tasks")
+    most_listed, times = Counter([*tasks, *test_tasks]).most_common(1)[0]
+    if times > 1:
+        raise Refusal(f"{most_listed} is listed twice among the training and test tasks; keep it in one place")
+    return {**settings, "benchmark": "ml1" if len(tasks) == 1 else "ml-custom", "tasks": tuple(tasks)}
+
+
+def draw_split(tasks: Sequence[str], seed: int, args: Args) -> "Goals":
+    """Each task's 50 goals. A suite draws them all from one random stream; ML1 restarts it for each task."""
+    stream = np.random.RandomState(seed)
+    goals = {}
+    for task in tasks:
+        if args.tasks:
+            stream = np.random.RandomState(seed)
+        goals[task] = draw_goals(make_env, task, args, stream)
+    return goals
+
+
+def goals_by_split(args: Args) -> "Splits":
+    """Without test tasks, a run is tested on other goals of its own tasks, which ML1 draws with the next seed."""
+    test_tasks = args.test_tasks or args.tasks or TEST_SUITES[args.benchmark]
+    test_seed = args.goal_seed + 1 if args.tasks else args.goal_seed
+    return Splits(train=draw_split(task_names(args), args.goal_seed, args), test=draw_split(test_tasks, test_seed, args))
 
 
 # --- shared: goals and checks ---
-def build_env(builder: EnvBuilder, task: str, args: Args) -> Any:
-    """Calls `make_env` or `training_env`. A name that it does not know gets a hint, if just one task is near."""
+GOALS_PER_TASK = 50
+STOCK_OBSERVATION_SIZE = 39
+BENCHMARK_KINDS = {"mt": "multi-task RL", "ml": "meta-RL", "cw": "continual RL"}
+WATCHED_STEPS = 30  # for which the check compares observations with the scene
+LAYOUT_TOLERANCE = 0.1  # how far a number may be from the scene's, beyond its noise
+EnvBuilder = Callable[[str, Args], gymnasium.Env]  # `make_env` or `training_env`
+Goals = dict[str, ndarray]  # each task's, as (goals, 3 or 6)
+
+
+class Splits(NamedTuple):
+    """The goals of the training tasks and, in meta-RL, of the test tasks."""
+
+    train: Goals
+    test: Goals
+
+
+def hint_for(task: str) -> str:
+    """For a name that is not known: the one that was meant, if just one is near, or else the choices."""
+    stem = re.sub(r"[\W_]+", "-", task.lower())
+    stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden))+$", "", stem)  # other libraries' affixes
+    known = {name.removesuffix("-v3"): name for name in [*SUITES, *metaworld.ALL_V3_ENVIRONMENTS]}
+    close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
+    if len(close) == 1:
+        return f"did you mean {known[close[0]]!r}?"
+    benchmark = re.fullmatch(r"(mt|ml|cw)-?\d+", stem)
+    if benchmark:
+        return f"such a name is a {BENCHMARK_KINDS[benchmark[1]]} benchmark's, and this script has {', '.join(SUITES)}"
+    return f"this script has {', '.join(known.values())}"
+
+
+def sawyer(env: gymnasium.Env) -> SawyerXYZEnv:
+    """The Meta-World task inside any wrappers."""
+    return env.unwrapped
+
+
+def build_env(builder: EnvBuilder, task: str, args: Args) -> gymnasium.Env:
+    """Calls `make_env` or `training_env`, and refuses an unknown task, or an environment of another kind."""
     try:
-        env: Any = builder(task, args)
+        env = builder(task, args)
     except KeyError as error:
         if error.args != (task,):
             raise
-        stem = re.sub(r"^(meta-?world|mw|sawyer)-|(-(v\d|goal|observable|hidden))+$", "", re.sub(r"[\W_]+", "-", task.lower()))
-        known = {name.removesuffix("-v3"): name for name in [*SUITES, *metaworld.ALL_V3_ENVIRONMENTS]}
-        close = [stem] if stem in known else difflib.get_close_matches(stem, known, cutoff=0.9)
-        remedy = f"did you mean {known[close[0]]!r}?" if len(close) == 1 else f"this script has {', '.join(known.values())}"
-        raise Refusal(f"unknown task or benchmark {task!r:.80}; {remedy}") from None
+        raise Refusal(f"unknown task or benchmark {task!r:.80}; {hint_for(task)}") from None
+    except AssertionError as error:
+        if traceback.extract_tb(error.__traceback__)[-1].name != "_get_state_rand_vec":
+            raise
+        remedy = "first call env.set_task(metaworld.MT1(task).train_tasks[0])"
+        raise Refusal(f"{builder.__name__} or one of its wrappers resets a task that has no goal yet; {remedy}") from None
     is_metaworld = isinstance(getattr(env, "unwrapped", None), SawyerXYZEnv)
     if not is_metaworld or not isinstance(env.observation_space, Box) or env.action_space.shape != (ACTION_DIM,):
         raise Refusal(f"{builder.__name__} must give a Meta-World task with observations in a Box and 4 actions, not {env}")
-    env.unwrapped.observation_space.low[36:39], env.unwrapped.observation_space.high[36:39] = -2, 2  # as in `lean_env`
+    if not takes_unit_actions(env.action_space):
+        remedy = "give it a Box of floats, and wrap it last in gymnasium.wrappers.RescaleAction(env, -1, 1)"
+        raise Refusal(f"policies act from -1 to 1, but the actions of {env} are {env.action_space}; {remedy}")
+    make_room_for_goal(env)
     return env
+
+
+def takes_unit_actions(space: gymnasium.Space) -> bool:
+    """Whether actions run from -1 to 1, or have no bounds because a wrapper clips them."""
+    if not isinstance(space, Box) or not np.issubdtype(space.low.dtype, np.floating):
+        return False
+    return any((space.low == -bound).all() and (space.high == bound).all() for bound in (1, np.inf))
 
 
 def observation_size(args: Args) -> int:
     with build_env(make_env, task_names(args)[0], args) as env:
-        size = math.prod(env.observation_space.shape)
-    if size < 39 and args.features != "raw":
+        size = gymnasium.spaces.flatdim(env.observation_space)
+    if size < STOCK_OBSERVATION_SIZE and args.features != "raw":
         raise Refusal(f"--features {args.features} needs Meta-World's 39 numbers, and {env} gives {size}; use --features raw")
     return size
 
 
-def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = 50) -> ndarray:
-    """The goals that Meta-World would draw next from `rng`, (count, 3 or 6)."""
-    with build_env(builder, task, args) as wrapped:
-        env, goals = wrapped.unwrapped, []
-        drawer = SimpleNamespace(**vars(env) | {"np_random": rng, "seeded_rand_vec": True, "_freeze_rand_vec": False})
-        env._get_state_rand_vec = lambda: SawyerXYZEnv._get_state_rand_vec(drawer).copy()  # nothing else draws from `rng`
-        env._reset_hand, env.init_tcp = lambda *_: None, env.tcp_center  # settling the hand changes no draw
+class GoalDrawer(SawyerXYZEnv):
+    """Mixed into a task's class, it makes each reset draw a goal from `goal_stream`, which nothing else draws from."""
+
+    goal_stream: np.random.RandomState
+
+    def _get_state_rand_vec(self) -> ndarray:
+        space = self._random_reset_space
+        self._last_rand_vec = self.goal_stream.uniform(space.low, space.high, size=space.low.size)
+        self.drawn_goal = self._last_rand_vec.copy()  # some tasks change theirs in place
+        return self._last_rand_vec
+
+    def _reset_hand(self, steps: int = 50) -> None:
+        self.init_tcp = self.tcp_center  # settling the hand is slow, and changes no draw
+
+
+def draw_goals(builder: EnvBuilder, task: str, args: Args, rng: np.random.RandomState, count: int = GOALS_PER_TASK) -> ndarray:
+    """The goals that Meta-World would draw next from `rng`, (count, 3 or 6). Each task draws them inside its own reset."""
+    goals = []
+    with build_env(builder, task, args) as throwaway:
+        env = sawyer(throwaway)
+        env.__class__ = type(type(env).__name__, (GoalDrawer, type(env)), {"goal_stream": rng, "drawn_goal": None})
         for _ in range(count):
             env.reset()
-            goals.append(drawer._last_rand_vec)
+            goals.append(env.drawn_goal)
     return np.array(goals, float)
 
 
-def fingerprint(env: Any) -> bytes:
+def fingerprint(env: gymnasium.Env) -> bytes:
     """Differs once a new environment has been wrapped or subclassed, or has had an attribute or its physics changed."""
-    plain = [x for key, x in vars(env).items() if isinstance(x, int | float | str | ndarray | Box) and key != "fullpath"]
-    inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(env.model)
-    return pickle.dumps([str(env), *vars(env), plain, inner])
+    plain_values = []
+    for name, value in vars(env).items():
+        if isinstance(value, int | float | str | ndarray | Box) and name != "fullpath":
+            plain_values.append(value)
+    inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(sawyer(env).model)
+    return pickle.dumps([str(env), *vars(env), plain_values, inner])
 
 
-def check_env(env: Any, task: str, goal: ndarray, args: Args, size: int) -> tuple:
-    """Plays a few steps, and refuses what cannot give a true score. Returns the play, and whether its rewards repeat."""
-    if args.reward_function_version not in ("v2", getattr(env.unwrapped, "rewards", env.unwrapped.reward_function_version)):
+class BriefPlay(NamedTuple):
+    """The opening of an episode under a fixed action."""
+
+    target: ndarray  # where the environment put its goal
+    observations: list[float]  # the first, followed by the last
+    reward: float
+
+
+def play_briefly(env: gymnasium.Env, args: Args, start: "Start") -> BriefPlay:
+    first_obs = start_episode(env, args, start)
+    target = np.array(sawyer(env)._target_pos)
+    outcome = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
+    return BriefPlay(target, [*first_obs, *outcome.obs], outcome.reward)
+
+
+def true_observation(env: SawyerXYZEnv) -> ndarray:
+    """Meta-World's 39 numbers for the scene as it is, with the goal shown, and as if nothing had moved."""
+    frame = SawyerXYZEnv._get_curr_obs_combined_no_goal(env)
+    return np.concatenate([frame, frame, env._get_pos_goal()])
+
+
+def agrees(seen: ndarray, expected: ndarray) -> bool:
+    """Whether two series (steps, numbers) are the same, apart from noise."""
+    if seen.shape != expected.shape:
+        return False
+    errors = seen - expected
+    standard_error = errors.std(axis=0) / math.sqrt(len(errors))
+    return bool(np.all(np.abs(errors.mean(axis=0)) <= LAYOUT_TOLERANCE + 5 * standard_error))
+
+
+def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
+    """Holds the hand still, and refuses observations that lose the goal, leak it, or lack the features' layout."""
+    start_episode(env, args, start)
+    seen_by_step = []
+    truth_by_step = []
+    for _ in range(WATCHED_STEPS):
+        outcome = hold_action(env, np.zeros(ACTION_DIM, np.float32), repeat=1)
+        seen_by_step.append(outcome.obs)
+        truth_by_step.append(true_observation(sawyer(env)))
+        if outcome.terminated or outcome.truncated:
+            break
+    seen = np.array(seen_by_step, float)  # (steps, numbers)
+    truth = np.array(truth_by_step)  # (steps, 39)
+    true_frames, true_goal = np.hsplit(truth, [GOAL.start])
+    without_goal = np.hstack([true_frames, np.zeros_like(true_goal)])
+    layout = seen[:, :STOCK_OBSERVATION_SIZE]
+
+    if shows_goal(args) and agrees(layout, without_goal) and not agrees(layout, truth):
+        cause = "perhaps by clipping to the bounds of a stock environment, which are 0 and 0"
+        remedy = "start from lean_env(task). To hide the goal on purpose, cut its numbers off and use --features raw"
+        raise Refusal(f"{env} blanks the goal, {cause}; {remedy}")
+    if not shows_goal(args):
+        for first in range(seen.shape[1] - 2):
+            if np.allclose(seen[:, first : first + 3], true_goal, atol=1e-4):
+                raise Refusal(f"{env} shows the goal, which meta-RL hides; leave it out, or say so with --show-goal")
+    if args.features != "raw" and not agrees(layout, truth if shows_goal(args) else without_goal):
+        remedy = "put any numbers of your own after them, or use --features raw"
+        raise Refusal(f"--features {args.features} reads Meta-World's 39 numbers, which {env} does not give first; {remedy}")
+
+
+class EnvCheck(NamedTuple):
+    """What the check of a changed environment found."""
+
+    play: bytes  # its first observations and rewards, which tell it from other environments
+    is_repeatable: bool  # whether its rewards repeat
+
+
+def check_env(env: gymnasium.Env, task: str, goal: ndarray, args: Args, size: int) -> EnvCheck:
+    """Plays a few steps, and refuses what cannot give a true score."""
+    rewards = getattr(sawyer(env), "rewards", sawyer(env).reward_function_version)
+    if args.reward_function_version not in ("v2", rewards):
         raise Refusal(f"{env} ignores --reward-function-version; pass it on to lean_env, or leave the flag out")
-    observations, rewards, targets = [], [], []
-    for seed in 0, 1, 0:
-        first_obs = start_episode(env, args, task, goal, seed)
-        targets.append(np.array(env.unwrapped._target_pos))
-        last_obs, reward, *_ = hold_action(env, np.array([0.5, -0.5, 1, 0.5], np.float32), repeat=3)
-        observations.append([*first_obs, *last_obs])
-        rewards.append(reward)
-    if not np.allclose(targets[0], targets[1], atol=1e-3):
+    first = play_briefly(env, args, Start(task, goal, seed=0))
+    other_seed = play_briefly(env, args, Start(task, goal, seed=1))
+    repeated = play_briefly(env, args, Start(task, goal, seed=0))
+    if not np.allclose(first.target, other_seed.target, atol=1e-3):
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
-    if len(first_obs) != size:
-        raise Refusal(f"{env} gives {len(first_obs)} numbers, but the observation_space of the first task has another size")
-    if observations[0] != observations[2]:
-        raise Refusal(f"observations of {env} depend on earlier episodes; normalise with --whiten, and use self.np_random")
-    return np.round([*observations[0], rewards[0]], 5).tobytes(), rewards[0] == rewards[2]
+    given_size = len(repeated.observations) // 2
+    if given_size != size:
+        raise Refusal(f"{env} gives {given_size} numbers, but the observation_space of the first task has another size")
+    if not np.isfinite([*first.observations, first.reward]).all():
+        raise Refusal(f"{env} gives non-finite observations or rewards; remove the wrapper that does, or correct it")
+    if first.observations != repeated.observations:
+        normaliser = "--whiten" if hasattr(args, "whiten") else "constants and --features raw"
+        remedy = f"draw any noise from self.np_random, and normalise with {normaliser} in place of a wrapper's statistics"
+        raise Refusal(f"observations of {env} depend on earlier episodes; {remedy}")
+    check_observations(env, args, Start(task, goal, seed=0))
+    play = np.round([*first.observations, first.reward], 5).tobytes()
+    return EnvCheck(play, is_repeatable=first.reward == repeated.reward)
 
 
-def check_problem(args: Args, goals: dict[str, ndarray]) -> Record:
+def stock_fingerprint(task: str, args: Args) -> bytes:
+    """That of the benchmark's own environment; empty if the user has patched the task's class, or made the task up."""
+    task_class = metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)
+    methods = [member for member in vars(task_class).values() if callable(member)]
+    if all(method.__module__.startswith("metaworld.") for method in methods):
+        return fingerprint(lean_env(task, args.reward_function_version))
+    return b""
+
+
+def check_problem(args: Args, goals: Goals) -> Json:
     """Checks each environment that differs from the benchmark's, and returns what config.json says about them."""
-    about: Record = {"environment": None, "training_environment": None, "repeatable": True}
+    about: Json = {"environment": None, "training_environment": None, "repeatable": True, "environment_sha256": None}
     digest = sha256()
     for task in goals:
-        members = vars(metaworld.ALL_V3_ENVIRONMENTS.get(task, LeanEnv)).values()
-        is_stock = all(member.__module__.startswith("metaworld.") for member in members if callable(member))
-        marks = [fingerprint(lean_env(task, args.reward_function_version)) if is_stock else b""]
+        expected = stock_fingerprint(task, args)
         for key, builder in [("environment", make_env), ("training_environment", training_env)]:
             with build_env(builder, task, args) as env:
-                marks.append(fingerprint(env))
-                if marks[-1] != marks[-2]:
-                    play, is_repeatable = check_env(env, task, goals[task][0], args, observation_size(args))
-                    about |= {key: f"changed {env}", "repeatable": about["repeatable"] and is_repeatable}
-                    digest.update(marks[-1] + play if builder is make_env else b"")
-    return about | {"environment_sha256": about["environment"] and digest.hexdigest()}
+                found = fingerprint(env)
+                if found == expected:
+                    continue
+                check = check_env(env, task, goals[task][0], args, observation_size(args))
+            expected = found  # `training_env` is compared with `make_env`
+            about[key] = f"changed {env}"
+            about["repeatable"] = about["repeatable"] and check.is_repeatable
+            if builder is make_env:
+                digest.update(found + check.play)
+                about["environment_sha256"] = digest.hexdigest()
+    return about
 
 
 # --- shared: vector environment ---
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
-POOL_SIZE = 20  # a process keeps idle environments for later rounds, while it has no more than this in all
-Start = tuple[str, ndarray, int]  # an episode's task, goal and seed
+POOL_SIZE = 20  # a process keeps idle environments for later iterations, while it has no more than this in all
+POLL_SECONDS = 0.2  # between looks at the stop signal, while waiting for a worker
+CLOSING_SECONDS = 10  # that a worker gets to close its environments
 
 
-def start_episode(env: Any, args: Args, task: str, goal: ndarray, seed: int) -> ndarray:
-    _ = env.unwrapped.sawyer_observation_space  # `set_task` deletes this cached property, and fails if it is not cached
-    data = {"env_cls": SawyerXYZEnv, "rand_vec": goal, "partially_observable": not getattr(args, "show_goal", True)}
-    env.get_wrapper_attr("set_task")(metaworld.Task(task, pickle.dumps(data)))
-    env.unwrapped.np_random = np.random.default_rng(seed)  # Meta-World ignores reset's seed
-    obs, _ = env.reset(seed=seed)
-    if not np.array_equal(env.unwrapped._last_rand_vec, goal):
+class Start(NamedTuple):
+    """All that decides how an episode begins."""
+
+    task: str
+    goal: ndarray
+    seed: int
+
+
+class Outcome(NamedTuple):
+    """What came of holding one action for some steps."""
+
+    obs: list[float]  # the last one; a list crosses a pipe quicker than an array
+    reward: float  # summed
+    success: bool  # at any of the steps
+    steps: int  # fewer than were asked for, if the episode ended
+    terminated: bool
+    truncated: bool
+    cpu_seconds: float
+
+
+def shows_goal(args: Args) -> bool:
+    """Only the meta-RL scripts have a setting for it."""
+    return getattr(args, "show_goal", True)
+
+
+def start_episode(env: gymnasium.Env, args: Args, start: Start) -> ndarray:
+    """Sets the goal and the seed, resets, and returns the first observation."""
+    _ = sawyer(env).sawyer_observation_space  # `set_task` deletes this cached property, and fails if it is not cached
+    description = {"env_cls": SawyerXYZEnv, "rand_vec": start.goal, "partially_observable": not shows_goal(args)}
+    env.get_wrapper_attr("set_task")(metaworld.Task(start.task, pickle.dumps(description)))
+    sawyer(env).np_random = np.random.default_rng(start.seed)  # Meta-World ignores reset's seed
+    obs, _ = env.reset(seed=start.seed)
+    if not np.array_equal(sawyer(env)._last_rand_vec, start.goal):
         raise Refusal(f"{env} draws its own goals; remove the wrapper that does, or call `_get_state_rand_vec()` for them")
     return obs.ravel()
 
 
-def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> tuple:
-    """The last observation, the summed reward, any success, the steps played, both ends, and the CPU time taken."""
-    started, total_reward = time.thread_time(), 0.0
-    steps, success, terminated, truncated = 0, False, False, False
-    while steps < repeat and not (terminated or truncated):
+def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> Outcome:
+    """Plays `action` for `repeat` steps, at least one, or until the episode ends."""
+    started = time.thread_time()
+    rewards = 0.0
+    successes = []
+    for _ in range(repeat):
         obs, reward, terminated, truncated, info = env.step(action.copy())
         if "success" not in info:
             raise Refusal(f'{env} gives no info["success"], which is what the score counts; pass it on in `step`')
-        steps += 1
-        total_reward += float(reward)
-        success = success or bool(info["success"])
-    return obs.ravel().tolist(), total_reward, success, steps, bool(terminated), bool(truncated), time.thread_time() - started
+        rewards += float(reward)
+        successes.append(bool(info["success"]))
+        if terminated or truncated:
+            break
+    return Outcome(
+        obs=obs.ravel().tolist(),
+        reward=rewards,
+        success=any(successes),
+        steps=len(successes),
+        terminated=bool(terminated),
+        truncated=bool(truncated),
+        cpu_seconds=time.thread_time() - started,
+    )
+
+
+class EnvKey(NamedTuple):
+    """Names an environment in a process's pool."""
+
+    task: str
+    training: bool  # made by `training_env`, and not by `make_env`
+    number: int  # tells apart the environments of one task
 
 
 class Simulator:
-    """The rows that one process plays, by their numbers. Each is an ordinary Gymnasium environment."""
+    """Plays one process's share of the environments, which are known by their indices in the whole batch.
+
+    Starts and outcomes cross the pipes as plain tuples, since pickle cannot always find a script's own classes.
+    """
 
     def __init__(self, make_env: EnvBuilder, training_env: EnvBuilder, args: Args) -> None:
-        self.builders, self.args, self.share = {False: make_env, True: training_env}, args, slice(None)
-        self.pool: dict[tuple, Any] = {}  # by task, purpose and number; the stalest first
+        self.make_env = make_env
+        self.training_env = training_env
+        self.args = args
+        self.share = slice(None)  # of the indices
+        self.pool: dict[EnvKey, gymnasium.Env] = {}  # the least recently used first
+        self.playing: dict[int, gymnasium.Env] = {}
 
-    def start(self, starts: dict[int, Start], training: bool) -> dict:
-        tasks = [task for task, _, _ in starts.values()][self.share]
-        keys = [(task, training, tasks[:place].count(task)) for place, task in enumerate(tasks)]
-        idle = [key for key in self.pool if key not in keys]
-        for key in idle[: max(len(idle) + len(keys) - POOL_SIZE, 0)]:
-            self.pool.pop(key).close()
-        for key in keys:
-            self.pool[key] = self.pool.pop(key, None) or build_env(self.builders[training], key[0], self.args)
-        self.rows = dict(zip(list(starts)[self.share], keys, strict=True))
+    def start(self, starts: dict[int, tuple], training: bool) -> dict[int, ndarray]:
+        """Gives each of our indices an environment of its task, and returns their first observations."""
+        keys = {}
+        envs_so_far: Counter[str] = Counter()
+        for index in list(starts)[self.share]:
+            task = Start(*starts[index]).task
+            keys[index] = EnvKey(task, training, number=envs_so_far[task])
+            envs_so_far[task] += 1
+        self._make_room(needed=list(keys.values()))
+        self.playing = {index: self._env_for(key) for index, key in keys.items()}
         return self.restart(starts)
 
-    def restart(self, starts: dict[int, Start]) -> dict:
-        return {row: start_episode(self.pool[key], self.args, *starts[row]) for row, key in self.rows.items() if row in starts}
+    def _make_room(self, needed: list[EnvKey]) -> None:
+        idle = [key for key in self.pool if key not in needed]
+        surplus = max(len(idle) + len(needed) - POOL_SIZE, 0)
+        for key in idle[:surplus]:
+            self.pool.pop(key).close()
 
-    def step(self, actions: ndarray, repeats: list[int]) -> dict:
-        return {row: hold_action(self.pool[key], actions[row], repeats[row]) for row, key in self.rows.items() if repeats[row]}
+    def _env_for(self, key: EnvKey) -> gymnasium.Env:
+        if key in self.pool:
+            env = self.pool.pop(key)  # to put it back as the most recently used
+        else:
+            builder = self.training_env if key.training else self.make_env
+            env = build_env(builder, key.task, self.args)
+        self.pool[key] = env
+        return env
 
-    def serve(self, pipe: Any, parents_pipes: list, parents_make_env: EnvBuilder) -> None:
-        """A worker's life. If its environment raises, it prints the traceback and dies, and the main process notices."""
-        if parents_make_env is not make_env:  # a spawned worker imports the script anew
-            sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
+    def restart(self, starts: dict[int, tuple]) -> dict[int, ndarray]:
+        """Begins a new episode in some of the environments that are playing."""
+        first_obs = {}
+        for index, env in self.playing.items():
+            if index in starts:
+                first_obs[index] = start_episode(env, self.args, Start(*starts[index]))
+        return first_obs
+
+    def step(self, actions: ndarray, repeats: list[int]) -> dict[int, tuple]:
+        outcomes = {}
+        for index, env in self.playing.items():
+            if repeats[index] > 0:
+                outcomes[index] = tuple(hold_action(env, actions[index], repeats[index]))
+        return outcomes
+
+    def serve(self, share: slice, pipe: Connection, parents_pipes: list[Connection], parents_make_env: EnvBuilder) -> None:
+        """A worker's life. If its environment has a bug, it prints the traceback and dies, and the main process notices."""
         for number in STOP_SIGNALS:  # terminals and Slurm signal every process; the main one decides when to stop
             signal.signal(number, signal.SIG_IGN)
+        if parents_make_env is not make_env:  # a spawned worker imports the script anew
+            sys.exit("a worker imports another make_env; replace it outside the __main__ guard, or use --num-workers 0")
         for inherited in parents_pipes:  # so that the main process's death reads as the end of the pipe
             inherited.close()
         np.random.seed()  # forked workers would all draw the same numbers
+        self.share = share
         with closing(self), suppress(EOFError, ConnectionError):
             while True:
-                call = pipe.recv()
-                pipe.send(call(self))
+                pipe.send(self._answer(pipe.recv()))
+
+    def _answer(self, call: methodcaller) -> dict | Exception:
+        """An error that is no bug goes to the main process, which raises it."""
+        try:
+            return call(self)
+        except Refusal as refusal:
+            return refusal
+        except Exception as error:
+            if is_out_of_memory(error):
+                return MemoryError(str(error))
+            raise
 
     def close(self) -> None:
         for env in self.pool.values():
             env.close()
 
 
-class VectorEnv:
-    """Episodes in lockstep, each row on any task and goal. Workers step them while the caller learns."""
+class Workers:
+    """Simulators in `num_workers` other processes, and in this one. `poll` is called before each call, and while waiting.
 
-    def __init__(self, simulator: Simulator, num_workers: int, poll: Callable = lambda: None) -> None:
-        self.simulator, self.poll = simulator, poll
-        self.env_steps, self.waited_seconds = 0, 0.0
-        self.workers: dict = {}  # the processes, by our end of their pipes
-        context: Any = mp.get_context("fork" if sys.platform == "linux" and mp.get_start_method(True) != "spawn" else "spawn")
-        count = num_workers + 1 if num_workers > 0 else 0  # one more takes the caller's core whenever the caller waits
-        for index in range(count):
-            simulator.share = slice(index, None, count)
-            ours, theirs = context.Pipe()
-            worker = context.Process(target=simulator.serve, args=(theirs, [*self.workers, ours], make_env), daemon=True)
-            self.workers[ours] = worker
-            gc.freeze()  # or each collection would copy the memory that forked workers share
-            worker.start()
-            theirs.close()
+    If the caller learns while they simulate, its own share goes to one more worker, which gets its core when it waits.
+    """
 
-    def start(self, starts: list[Start], horizon: int, repeat: int = 1, training: bool = False) -> ndarray:
-        """Returns the first observations."""
-        self.send("start", dict(enumerate(starts)), training)
-        self.obs = np.array([obs for _, obs in sorted(self.receive().items())], float)
-        self.repeat, self.steps_left = repeat, np.full(len(starts), horizon)
-        self.steps, self.returns = np.zeros(len(starts), int), np.zeros(len(starts))
-        self.solved, self.succeeding, self.terminated, self.truncated = np.zeros((4, len(starts)), bool)
-        self.simulated_seconds = 1e-6  # not 0, because Windows' clock can miss a short round
-        return self.obs.copy()
+    def __init__(
+        self, simulator: Simulator, num_workers: int, caller_learns: bool = False, poll: Callable[[], object] = lambda: None
+    ) -> None:
+        self.simulator = simulator
+        self.poll = poll
+        self.processes: dict[Connection, mp.Process] = {}  # by our end of their pipes
+        self.call = methodcaller("step")  # the latest call on the simulators
 
-    def step_async(self, actions: ndarray | Tensor) -> None:
-        """Starts holding each row's action for `repeat` steps. A row with no steps left stands still."""
-        actions = actions.cpu().numpy() if isinstance(actions, Tensor) else actions.astype(np.float32)
-        if not np.isfinite(actions).all():
-            raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
-        self.repeats = np.minimum(self.steps_left, self.repeat)
-        self.send("step", actions, self.repeats.tolist())
+        shares = [slice(first, None, num_workers + 1) for first in range(num_workers + 1)]
+        self.simulates_here = num_workers == 0 or not caller_learns
+        if self.simulates_here:
+            simulator.share = shares.pop()
+        for share in shares:
+            self._start_process(share)
 
-    def step_wait(self) -> tuple[ndarray, ndarray]:
-        """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
-        outcomes, mean_rewards = self.receive(), np.zeros(len(self.obs))
-        if rows := list(outcomes):
-            obs, rewards, solved, steps, terminated, truncated, seconds = map(np.array, zip(*outcomes.values(), strict=True))
-            mean_rewards[rows] = rewards / np.where(terminated, self.repeats[rows], steps)
-            self.obs[rows], self.succeeding[rows] = obs, solved
-            self.terminated[rows], self.truncated[rows] = terminated, truncated
-            self.solved[rows] |= solved
-            self.returns[rows] += rewards
-            self.steps[rows] += steps
-            self.steps_left[rows] = np.where(terminated | truncated, 0, self.steps_left[rows] - steps)
-            self.env_steps += int(steps.sum())
-            self.simulated_seconds += seconds.sum()
-        return self.obs.copy(), mean_rewards
+    def _start_process(self, share: slice) -> None:
+        can_fork = sys.platform == "linux" and mp.get_start_method(allow_none=True) != "spawn"
+        context: Any = mp.get_context("fork" if can_fork else "spawn")
+        ours, theirs = context.Pipe()
+        arguments = (share, theirs, [*self.processes, ours], make_env)
+        process = context.Process(target=self.simulator.serve, args=arguments, daemon=True)
+        gc.freeze()  # or each collection would copy the memory that forked workers share
+        process.start()
+        theirs.close()
+        self.processes[ours] = process
 
-    def send(self, *call: Any) -> None:
-        """Takes a method of `Simulator`, by name, and its arguments. With no workers, the call waits for `receive`."""
+    def send(self, method: str, *arguments: object) -> None:
+        """Calls a method of `Simulator` in every worker. This process does its share in `receive`."""
         self.poll()
-        self.call = methodcaller(*call)
-        for pipe in self.workers:
+        self.call = methodcaller(method, *arguments)
+        message = pickle.dumps(self.call) if self.processes else b""
+        for pipe in self.processes:
             with suppress(ConnectionError):  # `receive` names a dead worker
-                pipe.send(self.call)
+                pipe.send_bytes(message)
 
     def receive(self) -> dict:
-        started = time.perf_counter()
-        replies = {} if self.workers else self.call(self.simulator)
-        for pipe, worker in self.workers.items():
-            while not pipe.poll(0.2):
+        """The replies to the latest call, by the environment's index."""
+        replies = self.call(self.simulator) if self.simulates_here else {}
+        for pipe, process in self.processes.items():
+            while not pipe.poll(POLL_SECONDS):
                 self.poll()
             try:
-                replies |= pipe.recv()
+                reply = pipe.recv()
             except (EOFError, ConnectionError):
-                raise ChildProcessError(f"simulation worker {worker.pid} died") from None
-        self.waited_seconds += time.perf_counter() - started
+                raise ChildProcessError(f"simulation worker {process.pid} died") from None
+            if isinstance(reply, Exception):
+                raise reply
+            replies.update(reply)
         return replies
 
     def close(self) -> None:
-        for pipe, worker in self.workers.items():
+        for pipe in self.processes:
             pipe.close()
-            worker.join(10)  # while it closes its environments
-            worker.kill()
+        for process in self.processes.values():
+            process.join(CLOSING_SECONDS)
+            process.kill()
         self.simulator.close()
         gc.unfreeze()
 
 
-# --- shared: meta-RL benchmarks ---
-SPLITS = {name.lower(): getattr(metaworld.env_dict, f"{name}_V3") for name in ("ML10", "ML25", "ML45")}
-SUITES = {name: list(splits["train"]) for name, splits in SPLITS.items()}
-TEST_SUITES = {name: list(splits["test"]) for name, splits in SPLITS.items()}
-OFFICIAL = {"episodes": 13, "scored": 3, "blind": True}  # Meta-World's protocol: the last 3 give no rewards
+class VectorEnv:
+    """Episodes in lockstep, each on any task and goal, and how each of them stands.
+
+    Call `start`, and then `step_async` and `step_wait` in turn while any episode has steps left.
+    """
+
+    def __init__(self, workers: Workers) -> None:
+        self.workers = workers
+        self.env_steps = 0
+        self.waited_seconds = 0.0
+        self._begin(first_obs=np.zeros((0, 0)), horizon=0, repeat=1)
+
+    def _begin(self, first_obs: ndarray, horizon: int, repeat: int) -> None:
+        count = len(first_obs)
+        self.horizon = horizon
+        self.repeat = repeat  # steps for which an action is held
+        self.repeats = np.zeros(count, int)  # those of the actions in flight, which the horizon may cut short
+        self.obs = first_obs  # the latest
+        self.steps = np.zeros(count, int)
+        self.steps_left = np.full(count, horizon)  # a caller may set 0 to end an episode early
+        self.returns = np.zeros(count)
+        self.solved = np.zeros(count, bool)  # success at any step so far
+        self.succeeding = np.zeros(count, bool)  # success during the latest action
+        self.terminated = np.zeros(count, bool)
+        self.truncated = np.zeros(count, bool)
+        self.cpu_seconds = 1e-6  # of all the simulators; not 0, because Windows' clock can miss short episodes
+
+    def start(self, starts: Sequence[Start], horizon: int, repeat: int = 1, training: bool = False) -> ndarray:
+        """Begins an episode of at most `horizon` steps for each start, and returns the first observations."""
+        self.workers.send("start", {index: tuple(start) for index, start in enumerate(starts)}, training)
+        obs_by_index = self._receive()
+        first_obs = np.array([obs_by_index[index] for index in range(len(starts))], float)
+        self._begin(first_obs, horizon, repeat)
+        return first_obs.copy()
+
+    def restart(self, starts: dict[int, Start]) -> None:
+        """Begins another episode in some environments, each on the task that it has."""
+        self.workers.send("restart", {index: tuple(start) for index, start in starts.items()})
+        for index, first_obs in self._receive().items():
+            self.obs[index] = first_obs
+            self.steps[index] = 0
+            self.steps_left[index] = self.horizon
+            self.returns[index] = 0
+            self.solved[index] = False
+
+    def step_async(self, actions: ndarray | Tensor) -> None:
+        """Starts holding each action for `repeat` steps. An environment with no steps left stands still."""
+        actions = actions.cpu().numpy() if isinstance(actions, Tensor) else actions.astype(np.float32)
+        if not np.isfinite(actions).all():
+            raise FloatingPointError("the policy's actions are non-finite, so training has diverged; lower the learning rates")
+        self.repeats = np.minimum(self.steps_left, self.repeat)
+        self.workers.send("step", actions, self.repeats.tolist())
+
+    def step_wait(self) -> tuple[ndarray, ndarray]:
+        """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
+        mean_rewards = np.zeros(len(self.repeats))
+        for index, fields in self._receive().items():
+            outcome = Outcome(*fields)
+            self._record(index, outcome)
+            steps_that_count = self.repeats[index] if outcome.terminated else outcome.steps
+            mean_rewards[index] = outcome.reward / steps_that_count
+        return self.obs.copy(), mean_rewards
+
+    def _record(self, index: int, outcome: Outcome) -> None:
+        self.env_steps += outcome.steps
+        self.cpu_seconds += outcome.cpu_seconds
+        self.obs[index] = outcome.obs
+        self.steps[index] += outcome.steps
+        self.steps_left[index] -= outcome.steps
+        self.returns[index] += outcome.reward
+        self.succeeding[index] = outcome.success
+        self.terminated[index] = outcome.terminated
+        self.truncated[index] = outcome.truncated
+        if outcome.success:
+            self.solved[index] = True
+        if outcome.terminated or outcome.truncated:
+            self.steps_left[index] = 0
+
+    def _receive(self) -> dict:
+        started = time.perf_counter()
+        replies = self.workers.receive()
+        self.waited_seconds += time.perf_counter() - started
+        return replies
 
 
-def task_names(args: Args) -> list[str]:
-    return list(args.tasks or SUITES[args.benchmark])
+EVAL_ROWS = 50  # episodes of an evaluation that are played at once
+GOALS_FOR_RETURNS = 5  # returns come from this many goals of each task; on the others, an episode stops once solved
 
 
-def choose_tasks(settings: Record) -> Record:
-    """Gives a choice of --benchmark, --tasks and --test-tasks its single spelling. `make_env` decides which names exist."""
-    benchmarks = [*SUITES, "ml1", "ml-custom"]
-    spelling = {name.upper(): name for name in [*benchmarks, *metaworld.ALL_V3_ENVIRONMENTS]}
-    names = [settings.get("benchmark", "ml10"), *settings.get("tasks", ())]
-    benchmark, *tasks = (spelling.get(name.upper(), name) for name in names)
-    held_out = tuple(spelling.get(name.upper(), name) for name in settings.get("test_tasks", ()))
-    if settings.keys() & {"benchmark", "test_tasks"}:  # another benchmark drops the test tasks of a file or a run
-        settings = settings | {"test_tasks": held_out}
-    if not settings.keys() & {"benchmark", "tasks"}:
-        return settings
-    tasks = tasks or (SUITES.get(benchmark, []) if benchmark in benchmarks else [benchmark])
-    if tasks == SUITES.get(benchmark) and list(held_out) in ([], TEST_SUITES[benchmark]):
-        return settings | {"benchmark": benchmark, "tasks": (), "test_tasks": ()}
-    if not tasks or (benchmark not in benchmarks and tasks != [benchmark]):
-        raise Refusal("name a benchmark or one task in --benchmark, or list all the tasks in --tasks")
-    if twice := [name for name in [*tasks, *held_out] if [*tasks, *held_out].count(name) > 1]:
-        raise Refusal(f"{twice[0]} is listed twice among the training and test tasks; keep it in one place")
-    return settings | {"benchmark": "ml1" if len(tasks) == 1 else "ml-custom", "tasks": tuple(tasks)}
+def evaluation_batches(goals: Goals, num_goals: int) -> Iterator[tuple[ndarray, ndarray, list[Start]]]:
+    """The first `num_goals` goals of every task, in batches: the tasks' indices, the goals' indices, and their starts."""
+    names = list(goals)
+    total = len(names) * num_goals
+    for batch in np.array_split(np.arange(total), math.ceil(total / EVAL_ROWS)):
+        by_task = np.argsort(batch % len(names), stable=True)
+        goal_ids, task_ids = np.divmod(batch[by_task], len(names))
+        starts = []
+        for task_id, goal_id in zip(task_ids, goal_ids.tolist(), strict=True):
+            task = names[task_id]
+            starts.append(Start(task, goals[task][goal_id], seed=goal_id))
+        yield task_ids, goal_ids, starts
 
 
-def goals_by_split(args: Args) -> Record:
-    """Each task's 50 goals. A suite draws a split's from one stream. ML1 restarts it per task, and tests on the next seed."""
-    test_tasks = args.test_tasks or args.tasks or TEST_SUITES[args.benchmark]
-    test_seed = args.goal_seed + 1 if args.tasks else args.goal_seed
-    goals: Record = {"train": {}, "test": {}}
-    for split, tasks, seed in [("train", task_names(args), args.goal_seed), ("test", test_tasks, test_seed)]:
-        stream = np.random.RandomState(seed)
-        for task in tasks:
-            goals[split][task] = draw_goals(make_env, task, args, np.random.RandomState(seed) if args.tasks else stream)
-    return goals
+def summarise(names: Sequence[str], success: ndarray, returns: ndarray, protocol: str) -> Json:
+    """The scores that every protocol has, from each goal's success and return, (tasks, goals)."""
+    task_returns = returns[:, :GOALS_FOR_RETURNS].mean(axis=1)
+    return {
+        "success": float(success.mean()),
+        "return": round(float(task_returns.mean()), 2),
+        "by_task": dict(zip(names, success.mean(axis=1).tolist(), strict=True)),
+        "return_by_task": dict(zip(names, task_returns.round(2).tolist(), strict=True)),
+        "by_goal": dict(zip(names, success.tolist(), strict=True)),
+        "protocol": protocol,
+    }
 
 
-def play_trials(agent: Any, envs: VectorEnv, trials: list, horizon: int, episodes: int, scored: int, blind: bool) -> ndarray:
-    """Successes, returns and time limits (3, episodes, rows). A row whose episode ends begins its next one at once."""
-    outcomes, episode = np.zeros((3, episodes, len(trials))), np.zeros(len(trials), int)
-    needs_return = np.array([goal_id < GOALS_FOR_RETURNS for _, _, goal_id in trials])
-    ended, rewarded = np.ones(len(trials), bool), True
-    agent.init()
-    envs.start(trials, horizon)
-    while envs.steps_left.any():
-        adapted = ended & (episode == episodes - scored)
-        if blind and adapted.any():
-            if not adapted.all():  # a row cannot wait for the others, so each plays alone
-                return np.dstack([play_trials(agent, envs, [trial], horizon, episodes, scored, blind) for trial in trials])
-            agent.adapt()
-            rewarded = False
-        if not rewarded and ended.any():
-            agent.reset(ended)
-        obs, playing = envs.obs.copy(), envs.steps_left > 0
-        actions, extras = agent.adapt_action(obs) if rewarded else (agent.eval_action(obs), {})
+# --- shared: meta-RL trials ---
+SEEDS_PER_EPISODE = 1000  # each episode of a trial has a seed of its own
+
+
+class TrialRules(TypedDict):
+    """A trial is several episodes on one task and goal, through which the agent keeps its memory."""
+
+    episodes: int
+    scored: int  # how many of the last episodes count
+    blind: bool  # whether those follow `adapt()`, and give no rewards
+
+
+OFFICIAL = TrialRules(episodes=13, scored=3, blind=True)  # Meta-World's protocol
+
+
+class EpisodeScores(NamedTuple):
+    """Each field is (episodes, trials)."""
+
+    solved: ndarray
+    returns: ndarray
+    time_limits: ndarray  # an environment may have a shorter one than the protocol's
+
+
+class Trials:
+    """A trial for each start, played side by side. When one's episode ends, its next begins at once."""
+
+    def __init__(self, agent: Any, envs: VectorEnv, starts: list[Start], horizon: int, rules: TrialRules) -> None:
+        self.agent = agent
+        self.envs = envs
+        self.starts = starts
+        self.horizon = horizon
+        self.rules = rules
+        self.episode = np.zeros(len(starts), int)  # the one that each trial is playing
+        self.needs_return = np.array([start.seed < GOALS_FOR_RETURNS for start in starts])  # the seed is the goal's index
+        self.scores = EpisodeScores(*np.zeros((3, rules["episodes"], len(starts))))
+
+    def play(self) -> EpisodeScores:
+        first_scored = self.rules["episodes"] - self.rules["scored"]
+        gives_rewards = True
+        is_new_episode = np.ones(len(self.starts), bool)
+        self.agent.init()
+        self.envs.start(self.starts, self.horizon)
+        while self.envs.steps_left.any():
+            has_adapted = is_new_episode & (self.episode == first_scored)
+            if self.rules["blind"] and has_adapted.any():
+                if not has_adapted.all():  # `adapt()` is for the whole batch, and a trial cannot wait for the others
+                    return self._play_one_by_one()
+                self.agent.adapt()
+                gives_rewards = False
+            if gives_rewards:
+                is_new_episode = self._step_with_rewards()
+            else:
+                is_new_episode = self._step_without_rewards(is_new_episode)
+            self._end_episodes(is_new_episode)
+        return self.scores
+
+    def _play_one_by_one(self) -> EpisodeScores:
+        each = [Trials(self.agent, self.envs, [start], self.horizon, self.rules).play() for start in self.starts]
+        return EpisodeScores(*np.dstack(each))
+
+    def _step_with_rewards(self) -> ndarray:
+        """Returns which episodes have ended."""
+        envs = self.envs
+        obs = envs.obs.copy()
+        was_playing = envs.steps_left > 0
+        actions, extras = self.agent.adapt_action(obs)
         envs.step_async(actions)
         _, rewards = envs.step_wait()
-        ended = playing & (envs.steps_left == 0)
-        if rewarded:
-            agent.step(Timestep(obs, actions, rewards, ended & envs.terminated, ended & ~envs.terminated, extras))
-        # As in Meta-World's evaluator, a success ends an episode that gives no rewards. Of a last one, no more is needed.
-        ended |= playing & envs.solved & ((episode == episodes - 1) & ~needs_return if rewarded else True)
+        has_ended = was_playing & (envs.steps_left == 0)
+        self.agent.step(Timestep(obs, actions, rewards, has_ended & envs.terminated, has_ended & ~envs.terminated, extras))
+        is_last_episode = self.episode == self.rules["episodes"] - 1
+        is_decided = was_playing & envs.solved & is_last_episode & ~self.needs_return  # the rest would change no score
+        return has_ended | is_decided
+
+    def _step_without_rewards(self, is_new_episode: ndarray) -> ndarray:
+        """Returns which episodes have ended. As in Meta-World's evaluator, a success ends one."""
+        envs = self.envs
+        if is_new_episode.any():
+            self.agent.reset(is_new_episode)
+        was_playing = envs.steps_left > 0
+        envs.step_async(self.agent.eval_action(envs.obs.copy()))
+        envs.step_wait()
+        return was_playing & (envs.solved | (envs.steps_left == 0))
+
+    def _end_episodes(self, has_ended: ndarray) -> None:
+        """Records their scores, and begins the next episode of each trial that has one."""
+        envs = self.envs
         restarts = {}
-        for row in np.flatnonzero(ended).tolist():
-            time_limit = envs.steps[row] if envs.truncated[row] else horizon  # an environment may have its own
-            outcomes[:, episode[row], row] = envs.solved[row], envs.returns[row], time_limit
-            envs.solved[row] = envs.returns[row] = envs.steps[row] = envs.steps_left[row] = 0
-            episode[row] += 1
-            if episode[row] < episodes:
-                task, goal, goal_id = trials[row]
-                restarts[row] = task, goal, goal_id + 1000 * int(episode[row])  # each episode has its own seed
+        for trial in np.flatnonzero(has_ended).tolist():
+            episode = int(self.episode[trial])
+            self.scores.solved[episode, trial] = envs.solved[trial]
+            self.scores.returns[episode, trial] = envs.returns[trial]
+            self.scores.time_limits[episode, trial] = envs.steps[trial] if envs.truncated[trial] else self.horizon
+            envs.steps_left[trial] = 0
+            self.episode[trial] += 1
+            if episode + 1 < self.rules["episodes"]:
+                start = self.starts[trial]
+                restarts[trial] = start._replace(seed=start.seed + SEEDS_PER_EPISODE * (episode + 1))
         if restarts:
-            envs.send("restart", restarts)
-            for row, first_obs in envs.receive().items():
-                envs.obs[row], envs.steps_left[row] = first_obs, horizon
-    return outcomes
+            envs.restart(restarts)
 
 
 def evaluate(
-    agent: Any, envs: VectorEnv, goals: dict, count: int, horizon: int, episodes: int = 3, scored: int = 1, blind: bool = False
-) -> Record:
+    agent: Any,
+    envs: VectorEnv,
+    goals: Goals,
+    count: int,
+    horizon: int,
+    episodes: int = 3,
+    scored: int = 1,
+    blind: bool = False,
+) -> Json:
     """A trial on each task's first `count` goals. Its last `scored` episodes count, and if `blind` give no rewards."""
-    names, pairs = list(goals), len(goals) * count
-    outcomes = np.zeros((3, episodes, len(names), count))
-    for batch in np.array_split(np.arange(pairs), math.ceil(pairs / EVAL_ROWS)):
-        goal_ids, task_ids = np.divmod(batch[np.argsort(batch % len(names), stable=True)], len(names))
-        trials = [(names[task], goals[names[task]][goal], int(goal)) for task, goal in zip(task_ids, goal_ids, strict=True)]
-        outcomes[:, :, task_ids, goal_ids] = play_trials(agent, envs, trials, horizon, episodes, scored, blind)
-    solved, returns, time_limits = outcomes
-    success, task_returns = solved[-scored:].mean(0), returns[-scored:].mean(0)[:, :GOALS_FOR_RETURNS].mean(1)
-    protocol = f"meta-rl/{count}-goals/{time_limits.min():.0f}-steps/last-{scored}-of-{episodes}-episodes"
-    protocol += "/scored-without-rewards" if blind else ""
-    protocol += "/goal-shown" if getattr(envs.simulator.args, "show_goal", True) else ""
-    scores: Record = {"success": float(success.mean()), "return": round(float(task_returns.mean()), 2)}
-    scores["by_task"] = dict(zip(names, success.mean(1).tolist(), strict=True))
-    scores["return_by_task"] = dict(zip(names, task_returns.round(2).tolist(), strict=True))
-    scores["by_task_and_episode"] = dict(zip(names, solved.mean(2).T.tolist(), strict=True))
-    return scores | {"by_episode": solved.mean((1, 2)).tolist(), "protocol": protocol}
+    rules = TrialRules(episodes=episodes, scored=scored, blind=blind)
+    solved = np.zeros((episodes, len(goals), count))
+    returns = np.zeros((episodes, len(goals), count))
+    time_limit = horizon
+    for task_ids, goal_ids, starts in evaluation_batches(goals, count):
+        scores = Trials(agent, envs, starts, horizon, rules).play()
+        solved[:, task_ids, goal_ids] = scores.solved
+        returns[:, task_ids, goal_ids] = scores.returns
+        time_limit = min(time_limit, int(scores.time_limits.min()))
+
+    protocol = f"meta-rl/{count}-goals/{time_limit}-steps/last-{scored}-of-{episodes}-episodes"
+    if blind:
+        protocol += "/scored-without-rewards"
+    if shows_goal(envs.workers.simulator.args):
+        protocol += "/goal-shown"
+    return {
+        **summarise(list(goals), solved[-scored:].mean(axis=0), returns[-scored:].mean(axis=0), protocol),
+        "by_task_and_episode": dict(zip(goals, solved.mean(axis=2).T.tolist(), strict=True)),
+        "by_episode": solved.mean(axis=(1, 2)).tolist(),
+    }
 
 
-def seen_in_training(config: Record) -> dict[str, str]:
+# --- shared: meta-RL evaluation ---
+HEADLINE_SCORES = ["success", "return", "by_task", "return_by_task", "by_goal", "protocol"]
+
+
+def seen_in_training(config: Json) -> dict[str, str]:
     """The test tasks that a run or one of its ancestors trained on, and whether that was on the test goals."""
-    seen, trained = {}, config | config["run"]
+    seen = {}
+    trained = {**config, **config["run"]}
     while trained:
-        has_test_goals = config["tasks"] and trained.get("goal_seed") == config["goal_seed"] + 1
+        had_test_goals = config["tasks"] and trained.get("goal_seed") == config["goal_seed"] + 1
         for task in set(trained["train_tasks"]) & set(config["run"]["test_tasks"]):
-            if has_test_goals or task not in seen:
-                seen[task] = "perhaps on these goals" if has_test_goals else "on other goals"
+            if had_test_goals:
+                seen[task] = "perhaps on these goals"
+            elif task not in seen:
+                seen[task] = "on other goals"
         trained = trained.get("parent")
     return dict(sorted(seen.items()))
 
 
-def score_splits(run: "Run", agent: Agent, num_goals: int) -> Record:
+def score_agent(run: "Run", agent: Agent, num_goals: int) -> Json:
     """Both splits, under the run's --protocol. The top-level keys repeat the test split's."""
-    args, scores = run.args, {}
-    trial: Record = OFFICIAL if args.protocol == "official" else {"episodes": dict(args)["k"]}
-    for split, goals in run.goals.items():
-        scores[split] = evaluate(agent, run.envs, goals, num_goals, args.eval_episode_length, **trial)
-        run.write_metrics({f"eval/{split}_episode_{i}": value for i, value in enumerate(scores[split]["by_episode"], 1)})
-    run.write_metrics({f"eval_train_success/{task}": value for task, value in scores["train"]["by_task"].items()})
-    headline = {key: scores["test"][key] for key in ("success", "return", "by_task", "return_by_task", "protocol")}
-    return headline | scores | {"seen_in_training": seen_in_training(read_config(run.folder))}
+    args = run.args
+    if args.protocol == "official":
+        rules = OFFICIAL
+    else:
+        rules = TrialRules(episodes=dict(args)["k"], scored=1, blind=False)
+    scores = {}
+    metrics = {}
+    for split, goals in run.goals._asdict().items():
+        scores[split] = evaluate(agent, run.eval_envs, goals, num_goals, args.eval_episode_length, **rules)
+        for episode, success in enumerate(scores[split]["by_episode"], start=1):
+            metrics[f"eval/{split}_episode_{episode}"] = success
+    for task, success in scores["train"]["by_task"].items():
+        metrics[f"eval_train_success/{task}"] = success
+    run.logger.write(metrics, run.env_steps)
+    headline = {key: scores["test"][key] for key in HEADLINE_SCORES}
+    return {**headline, **scores, "seen_in_training": seen_in_training(read_config(run.folder))}
 
 
-def print_splits(run: "Run") -> None:
-    for split in run.goals:
+def print_splits(result: Json) -> None:
+    for split in Splits._fields:
         print(f"\n{split} split, success by episode")
-        for task, row in [*run.result[split]["by_task_and_episode"].items(), ("mean", run.result[split]["by_episode"])]:
-            print(f"{task:<30}" + "".join(f"{success:>8.1%}" for success in row))
-    for task, goals in seen_in_training(read_config(run.folder)).items():
+        scores = result[split]
+        for task, by_episode in [*scores["by_task_and_episode"].items(), ("mean", scores["by_episode"])]:
+            print(f"{task:<30}" + "".join(f"{success:>8.1%}" for success in by_episode))
+    for task, goals in result.get("seen_in_training", {}).items():
         print(f"{task} is not a new task: this run or an ancestor trained on it, {goals}")
 
 
 # --- shared: run folder ---
+# docs/runs.md describes its files.
 RUN_FORMAT = 2
-RUN_FILES = "script.py", "policy.pt", "evals.jsonl", "result.json", "config.json", "checkpoint.pt"
-SCRIPT, POLICY, EVALS, RESULT, CONFIG, CHECKPOINT = RUN_FILES
+SCRIPT = "script.py"
+POLICY = "policy.pt"
+EVALS = "evals.jsonl"
+RESULT = "result.json"
+CONFIG = "config.json"
+CHECKPOINT = "checkpoint.pt"
+RESULT_FILES = [SCRIPT, POLICY, EVALS, RESULT, CONFIG]  # all that the tools need
+LARGEST_JSON_BYTES = 10**7
 SOURCE = Path(__file__).read_bytes()  # read now, since the file may be edited while it runs
-new_agent = torch.random.fork_rng(devices=[])(make_agent)  # leaves the caller's random numbers alone
+Parts = dict[str, nn.Module | torch.optim.Optimizer | Tensors]  # things to save, and to load in place, by name
 
 
 def write_atomically(path: Path, content: bytes) -> None:
+    """After a crash, a full disk or a power cut, the file is either the old one or the new one."""
     partial = Path(f"{path}.partial")
     path.parent.mkdir(exist_ok=True)
-    with ExitStack() as stack:
-        stack.callback(partial.unlink, missing_ok=True)
+    try:
         with partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())
         partial.replace(path)
-        with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
-            folder = os.open(path.parent, os.O_RDONLY)
-            stack.callback(os.close, folder)
+    finally:
+        partial.unlink(missing_ok=True)
+    with suppress(OSError):  # the rename must outlast a power cut too; Windows cannot open a folder
+        folder = os.open(path.parent, os.O_RDONLY)
+        try:
             os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
-def write_json(path: Path, *objects: Record, indent: int | None = 2) -> None:
-    write_atomically(path, "".join(json.dumps(content, indent=indent) + "\n" for content in objects).encode())
+def write_json(path: Path, content: Json) -> None:
+    write_atomically(path, (json.dumps(content, indent=2) + "\n").encode())
 
 
-def read_json(path: Path) -> Record:
+def write_json_lines(path: Path, rows: list[Json]) -> None:
+    write_atomically(path, "".join(json.dumps(row) + "\n" for row in rows).encode())
+
+
+def read_json(path: Path) -> Json:
     try:
-        if path.stat().st_size > 10**7:
+        if path.stat().st_size > LARGEST_JSON_BYTES:
             raise ValueError("it is over the limit of 10 MB")
-        return {**json.loads(path.read_bytes())}  # from bytes, json detects UTF-16 and byte-order marks
-    except (OSError, TypeError, ValueError, RecursionError) as error:
+        content = json.loads(path.read_bytes())  # from bytes, json detects UTF-16 and byte-order marks
+        if not isinstance(content, dict):
+            raise ValueError(f"it holds a {type(content).__name__}")
+        return content
+    except (OSError, ValueError, RecursionError) as error:
         raise Refusal(f"cannot read {path} as a JSON object ({error}); correct the path or the file") from None
 
 
-def save_tensors(path: Path, content: Record) -> None:
+def save_tensors(path: Path, content: StateDict) -> None:
     buffer = io.BytesIO()
-    torch.save(content | {"format": RUN_FORMAT}, buffer)
+    torch.save({**content, "format": RUN_FORMAT}, buffer)
     write_atomically(path, buffer.getvalue())
 
 
-def load_tensors(path: Path) -> Record:
+def load_tensors(path: Path) -> StateDict:
     try:
         if zipfile.ZipFile(path).testzip():  # torch.load skips the checksums
             raise ValueError("wrong checksum")
@@ -1958,51 +3603,94 @@ def load_tensors(path: Path) -> Record:
         raise Refusal(f"{path} is missing or damaged ({error!s:.200}); restore it, or train in a new --run-dir") from None
 
 
-def read_config(folder: Path) -> Record:
-    config = read_json(folder / CONFIG)
+def check_format(config: Json, path: Path) -> None:
     if not isinstance(config.get("run"), dict) or config["run"].get("format") != RUN_FORMAT:
-        raise Refusal(f"{folder / CONFIG} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
+        raise Refusal(f"{path} is not of format {RUN_FORMAT}; if the run is older, use benchmark/upgrade.py on it")
+
+
+def read_config(folder: Path) -> Json:
+    """A run's settings, and under "run" what `describe_run` recorded."""
+    config = read_json(folder / CONFIG)
+    check_format(config, folder / CONFIG)
     return config
 
 
-def own_settings(folder: Path) -> Record:
-    remedy = f"run benchmark/upgrade.py on an older run. One with other options trains on under its own {folder / SCRIPT}"
-    config = read_config(folder)
-    if "training_environment" not in config["run"] and Args.model_fields.keys() - config.keys():
-        raise Refusal(f"{folder} lacks some of today's settings; {remedy}")
-    return dict(Args()) | checked(config, remedy)
+def foreign_options(config: Json) -> list[str]:
+    """The options that a run was given, and that this script lacks."""
+    unused = set() if config.get("init_from") else {"init_from", "frozen_rounds"}  # these act only in a warm start
+    return [name for name in config if name not in {"run", *Args.model_fields, *unused}]
+
+
+def own_script(folder: Path) -> str:
+    """For a message: the code that trained the run in `folder`. The first release kept no copy of it."""
+    return f"its own {folder / SCRIPT}" if (folder / SCRIPT).exists() else "the script that trained it"
+
+
+def recorded_settings(path: Path) -> Json:
+    """The settings in a run's config.json, if this script can train with them."""
+    config = read_json(path)
+    check_format(config, path)
+    is_of_earlier_release = "training_environment" not in config["run"]
+    if is_of_earlier_release and any(name not in config for name in Args.model_fields if name not in FREE_SETTINGS):
+        raise Refusal(f"{path} lacks some of today's settings; use benchmark/upgrade.py on its run")
+    try:
+        settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
+        return checked(settings, path)
+    except Refusal as refusal:
+        remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
+        raise Refusal(f"{refusal}\n{remedy}") from None
+
+
+def own_settings(folder: Path) -> Json:
+    """Every setting of the run in `folder`."""
+    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
 
 
 def has_trained(folder: Path) -> bool:
     return any((folder / name).exists() for name in (CHECKPOINT, POLICY, RESULT))
 
 
-def states_of(parts: Record) -> Record:
+def has_whole_result(folder: Path) -> bool:
+    try:
+        return bool(read_json(folder / RESULT) and load_tensors(folder / POLICY))
+    except Refusal:
+        return False
+
+
+def lock_folder(folder: Path, cleanup: ExitStack) -> None:
+    """Refuses a folder that is someone else's, or in which a run is training. The lock lasts until `cleanup` closes."""
+    existing = [name for name in [*RESULT_FILES, CHECKPOINT] if (folder / name).exists()]
+    if existing and CONFIG not in existing:
+        raise Refusal(f"{folder} is not a run, and its {existing[0]} would be overwritten; choose another --run-dir")
+    try:
+        cleanup.enter_context(filelock.FileLock(folder / ".lock", blocking=False, fallback_to_soft=False))
+    except OSError as error:
+        if isinstance(error, filelock.Timeout) or not os.access(folder, os.W_OK):
+            raise Refusal(f"{folder} is in use or unwritable ({error}); choose another --run-dir") from None
+        print(f"The file system of {folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
+
+
+def set_aside_earlier_work(folder: Path, env_steps: int) -> None:
+    """Before a run goes on, keeps a copy of a finished result with its policy, and of a script that differs from this one."""
+    files = {name: (folder / name).read_bytes() for name in RESULT_FILES if (folder / name).exists()}
+    if RESULT in files:
+        kept = folder / f"finished-{env_steps}-{sha256(files[RESULT]).hexdigest():.8}"
+        for name, content in files.items():
+            write_atomically(kept / name, content)
+        (folder / RESULT).unlink()
+    if SCRIPT in files and files[SCRIPT] != SOURCE:
+        write_atomically(folder / f"script-{sha256(files[SCRIPT]).hexdigest():.8}.py", files[SCRIPT])
+
+
+def states_of(parts: Parts) -> StateDict:
+    """A copy of each part's state, on the CPU."""
     states = {name: part if isinstance(part, dict) else part.state_dict() for name, part in parts.items()}
     return tree_map_only(Tensor, lambda tensor: tensor.detach().to("cpu", copy=True), states)
 
 
-def probe(weights: Record, args: Args, names: Sequence[str]) -> Tensors:
-    history = torch.tensor(np.random.RandomState(0).uniform(0, 0.1, (8, 4, observation_size(args))))
-    return {"obs": history, "actions": new_agent(weights, args).probe(history, names)}
-
-
-def load_agent(run_dir: str | Path, **options: Any) -> Agent:
-    """The policy of a run, on the CPU. It needs only config.json and policy.pt. `options` go to `make_agent`."""
-    folder = Path(run_dir).expanduser()
-    config, weights = read_config(folder), load_tensors(folder / POLICY)
-    try:
-        args = Args(**{name: config[name] for name in config.keys() & Args.model_fields.keys() - {"preset"}})
-        agent, saved = new_agent(weights, args), weights.get("probe")
-        if saved and not torch.allclose(agent.probe(saved["obs"], task_names(args)), saved["actions"], atol=1e-5):
-            raise ValueError("its actions differ")
-    except (KeyError, RuntimeError, ValueError, Refusal) as error:
-        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
-    return new_agent(weights, args, **options)
-
-
 @torch.no_grad()
-def load_states(parts: Record, states: Record, problem: str) -> None:
+def load_states(parts: Parts, states: StateDict, problem: str) -> None:
+    """The reverse of `states_of`. If the states do not fit, it refuses with `problem`."""
     try:
         for name, part in parts.items():
             if isinstance(part, dict):
@@ -2014,336 +3702,775 @@ def load_states(parts: Record, states: Record, problem: str) -> None:
         raise Refusal(f"{problem} ({error!r:.200})") from None
 
 
-# --- shared: warm start ---
-def parent_settings(given: Record) -> Record:
-    """The preset of the run of --init-from, and the settings that shape its networks."""
-    parent = Path(given["init_from"]).expanduser()
-    theirs = dict(load_agent(parent).args) | {"preset": read_config(parent)["preset"]}
-    wanted = given if given.get("preset") in (None, theirs["preset"]) else dict(with_preset(given))
-    for name in NETWORK_SETTINGS:
-        if wanted.get(name, theirs[name]) != theirs[name]:
-            raise Refusal(f"{flag(name)} is {theirs[name]} in {parent}, and {wanted[name]} here; use the parent's value")
-    return {name: theirs[name] for name in ["preset", *NETWORK_SETTINGS]}
+def new_agent(weights: StateDict, args: Args, **options: Any) -> Agent:
+    """`make_agent`, without drawing from the caller's random numbers."""
+    with torch.random.fork_rng(devices=[]):
+        return make_agent(weights, args, **options)
 
 
-def inherit(networks: Record, args: Args) -> Record:
-    """Starts `networks` from the parent's, and returns a record of it. A task that is new keeps its fresh weights."""
-    parent = Path(str(args.init_from)).expanduser()
-    config, saved = read_config(parent), load_tensors(parent / POLICY)
-    names, parent_names = task_names(args), config["run"]["train_tasks"]
-    places = torch.tensor([(parent_names + names).index(name) for name in names])  # among its entries, followed by ours
-    shared = [name for name in names if name in parent_names]
-    expected = probe(saved, args.model_copy(update={"tasks": parent_names}), shared or parent_names)
-    networks = {name: networks[name] for name in networks if name in saved}
-    for network, state in states_of(networks).items():
-        for key, ours in state.items():
-            if axis := task_axis(network, key, args):
-                dim, first = axis
-                before, entries, after = saved[network][key].tensor_split([first, first + len(parent_names)], dim)
-                entries = torch.cat([entries, ours.narrow(dim, first, len(names))], dim)
-                saved[network][key] = torch.cat([before, entries.index_select(dim, places), after], dim)
-    load_states(networks, saved, f"the networks of {parent} do not fit; list the weights of single tasks in `task_axis`")
-    if shared and not torch.allclose(probe(states_of(networks), args, shared)["actions"], expected["actions"], atol=1e-5):
-        raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
-    record: Record = {"path": str(parent), "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest()}
-    facts = config | config["run"] | (read_json(parent / RESULT) if (parent / RESULT).exists() else {})
-    kept = "id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"
-    return record | {"networks": list(networks)} | {key: facts.get(key) for key in kept}
+def probe(weights: StateDict, args: Args, names: Sequence[str]) -> Tensors:
+    """Fixed made-up observations, and the policy's actions on them."""
+    shape = (8, 4, observation_size(args))  # steps, rows, numbers
+    history = torch.tensor(np.random.RandomState(0).uniform(0, 0.1, shape))
+    return {"obs": history, "actions": new_agent(weights, args).probe(history, names)}
+
+
+def load_agent(run_dir: str | Path, **options: Any) -> Agent:
+    """The policy of a run, on the CPU. It needs only config.json and policy.pt. `options` go to `make_agent`."""
+    folder = Path(run_dir).expanduser()
+    config = read_config(folder)
+    weights = load_tensors(folder / POLICY)
+    try:
+        settings = {name: config[name] for name in Args.model_fields if name in config and name != "preset"}
+        args = Args(**settings)
+        agent = new_agent(weights, args)
+        if "probe" in weights:
+            actions = agent.probe(weights["probe"]["obs"], task_names(args))
+            if not torch.allclose(actions, weights["probe"]["actions"], atol=1e-5):
+                raise ValueError("its actions differ")
+    except (KeyError, RuntimeError, ValueError, Refusal) as error:
+        raise Refusal(f"this script does not reproduce the policy ({error!r:.150}); use --script {folder / SCRIPT}") from None
+    return new_agent(weights, args, **options)  # one that has not played the probe
 
 
 # --- shared: off-policy learning ---
 def updates_due(run: "Run", steps_per_update: float) -> Iterator[None]:
-    """Yields once for each update that the step in flight earns."""
-    steps_after = run.envs.env_steps + run.envs.repeats.sum()
-    for _ in range(int(steps_after // steps_per_update - run.envs.env_steps // steps_per_update)):
+    """Yields once for each update that the actions in flight earn."""
+    steps_before = run.envs.env_steps
+    steps_after = steps_before + int(run.envs.repeats.sum())
+    for _ in range(int(steps_after // steps_per_update - steps_before // steps_per_update)):
         run.poll()
         yield
 
 
+class Chunk(NamedTuple):
+    """A file of the replay buffer: the episodes from `start` up to `end`, counted since the run began."""
+
+    start: int
+    end: int
+    checksum: int | None = None
+
+    def path(self, folder: Path) -> Path:
+        name = "-".join(str(part) for part in self if part is not None)
+        return folder / "replay" / f"{name}.pt"
+
+
 class ReplayFiles:
-    """An `EpisodeStore` on disk: a row of chunks, each written once."""
+    """An `EpisodeStore` on disk, in chunks. A checkpoint writes only those that are new or have changed."""
 
     def __init__(self, store: EpisodeStore) -> None:
         self.store = store
-        self.chunks: list = []  # the ranges of episodes that are on disk
+        self.chunks: list[Chunk] = []  # those of the last checkpoint
 
-    @contextmanager
-    def saving(self, folder: Path, state: Record) -> Iterator[None]:
-        """Writes the new episodes, and lists the chunks in `state`. Once the caller has saved that, it deletes stale ones."""
-        store, oldest = self.store, self.store.count - self.store.capacity
-        first = max(oldest, self.chunks[-1][1] if self.chunks else 0)
-        kept = state["replay_chunks"] = [(start, end) for start, end in self.chunks if end > oldest]
-        if first < store.count:
-            episodes = {name: array[store.slots(first, store.count)].cpu() for name, array in store.arrays.items()}
-            save_tensors(folder / f"{first}-{store.count}.pt", {"episodes": episodes})
-            kept.append((first, store.count))
-        yield
-        for start, end in set(self.chunks) - set(kept):
-            (folder / f"{start}-{end}.pt").unlink(missing_ok=True)
-        self.chunks = kept
+    def version(self) -> int:
+        """It rises with every write to the store."""
+        return sum(field._version for field in self.store.stored)
 
-    def load(self, folder: Path, state: Record) -> None:
-        self.chunks = state["replay_chunks"]
-        for start, end in self.chunks:
-            self.store.count = start
-            self.store.add(load_tensors(folder / f"{start}-{end}.pt")["episodes"])
+    def write(self, folder: Path) -> list[tuple]:
+        """Returns the chunks that hold the store now, as plain tuples, since torch.load takes no classes of ours."""
+        store = self.store
+        start = max(store.count - store.capacity, 0)
+        chunks = []
+        for end in [*(chunk.end for chunk in self.chunks), store.count]:
+            if end > start:
+                chunks.append(tuple(self._write_chunk(folder, start, end)))
+                start = end
+        return chunks
+
+    def _write_chunk(self, folder: Path, start: int, end: int) -> Chunk:
+        slots = torch.arange(start, end) % self.store.capacity
+        episodes = {name: field[slots].cpu() for name, field in self.store.stored._asdict().items()}
+        checksum = 0
+        for field in episodes.values():
+            checksum = zlib.crc32(field.numpy(), checksum)
+        chunk = Chunk(start, end, checksum)
+        if chunk not in self.chunks:
+            save_tensors(chunk.path(folder), {"episodes": episodes})
+        return chunk
+
+    def keep_only(self, folder: Path, listed: list[tuple]) -> None:
+        """Call it once the checkpoint that lists these chunks is safely written."""
+        chunks = [Chunk(*fields) for fields in listed]
+        for chunk in set(self.chunks) - set(chunks):
+            chunk.path(folder).unlink(missing_ok=True)
+        self.chunks = chunks
+
+    def load(self, folder: Path, listed: list[tuple]) -> None:
+        self.chunks = [Chunk(*fields) for fields in listed]
+        for chunk in self.chunks:
+            saved = load_tensors(chunk.path(folder))["episodes"]
+            slots = torch.arange(chunk.start, chunk.end) % self.store.capacity
+            for name, field in self.store.stored._asdict().items():
+                field[slots] = saved[name].to(field) if name in saved else 0  # earlier releases saved fewer fields
+            self.store.count = chunk.end
 
 
-# --- shared: run ---
-def describe_run(run: "Run") -> Record:
-    args, problem = run.args, check_problem(run.args, run.goals["test"] | run.goals["train"])
-    named_apart = {"benchmark", "tasks", "test_tasks", "preset", "seed", "goal_seed", "init_from", *METHOD_SETTINGS}
-    usual = dict(with_preset(args.model_dump(include=named_apart)))
-    versions = {name: metadata.version(name) for name in ("torch", "numpy", "gymnasium", "metaworld", "mujoco")}
-    code = problem | {"sha256": sha256(SOURCE).hexdigest(), "versions": versions, "from_step": 0}
-    modules = {name: part for name, part in run.networks.items() if isinstance(part, nn.Module)}
-    gpu = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else None
-    return problem | {
-        "format": RUN_FORMAT,
-        "id": os.urandom(16).hex(),
-        "script": Path(__file__).name,
-        "script_sha256": code["sha256"],
-        "code": [code],
-        "train_tasks": run.task_names,
-        "test_tasks": list(run.goals["test"]),
-        "goals_sha256": sha256(b"".join(goals for split in run.goals.values() for goals in split.values())).hexdigest(),
-        "departures": {name: value for name, value in args if name not in FREE_SETTINGS and value != usual[name]},
-        "method": args.model_dump(include=set(METHOD_SETTINGS)),
-        "parent": inherit(run.networks, args) if args.init_from and not has_trained(run.folder) else None,
-        "parameters": {name: sum(map(torch.numel, module.parameters())) for name, module in modules.items()},
-        "versions": versions,
-        "hardware": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "cores": joblib.cpu_count(), "gpu": gpu},
+# --- shared: warm start ---
+PARENT_FACTS = ["id", "env_steps", "train_tasks", "parent", "benchmark", "goal_seed", "train_goals"]  # a child records these
+
+
+class TaskAxis(NamedTuple):
+    """Along `dim`, a tensor has one entry for each task, from index `first` on."""
+
+    dim: int
+    first: int
+
+
+def check_parent(parent: Path) -> None:
+    """Refuses a run of another script, or one with an option that has since been removed: its networks would not fit."""
+    foreign = ", ".join(map(flag, foreign_options(read_config(parent))))
+    if foreign:
+        raise Refusal(f"{parent} was trained with options that this script lacks ({foreign:.200}); use {own_script(parent)}")
+
+
+def parent_settings(given: Json) -> Json:
+    """The parent's preset, and its settings that shape the networks. It refuses `given` ones that differ."""
+    if not given.get("init_from"):
+        return {}
+    parent = Path(given["init_from"]).expanduser()
+    check_parent(parent)
+    theirs = dict(load_agent(parent).args)
+    theirs["preset"] = read_config(parent)["preset"]
+    names_another_preset = given.get("preset") not in (None, theirs["preset"])
+    wanted = dict(with_preset(given)) if names_another_preset else given
+    for name in NETWORK_SETTINGS:
+        if name in wanted and wanted[name] != theirs[name]:
+            raise Refusal(f"{flag(name)} is {theirs[name]} in {parent}, and {wanted[name]} here; use the parent's value")
+    return {name: theirs[name] for name in ["preset", *NETWORK_SETTINGS]}
+
+
+def match_tasks(theirs: Tensor, ours: Tensor, axis: TaskAxis, their_names: list[str], our_names: list[str]) -> Tensor:
+    """The parent's tensor with an entry for each of our tasks: the parent's if it has the task, or else our fresh one."""
+    before, their_entries, after = theirs.tensor_split([axis.first, axis.first + len(their_names)], axis.dim)
+    entries = []
+    for place, name in enumerate(our_names):
+        if name in their_names:
+            entries.append(their_entries.narrow(axis.dim, their_names.index(name), 1))
+        else:
+            entries.append(ours.narrow(axis.dim, axis.first + place, 1))
+    return torch.cat([before, *entries, after], axis.dim)
+
+
+def inherit(networks: Parts, args: Args) -> Json | None:
+    """Loads the parent's weights into `networks`, and returns what config.json says about the parent."""
+    if not args.init_from:
+        return None
+    parent = Path(args.init_from).expanduser()
+    config = read_config(parent)
+    weights = load_tensors(parent / POLICY)
+    our_names = task_names(args)
+    their_names = config["run"]["train_tasks"]
+    shared_names = [name for name in our_names if name in their_names]
+    their_args = args.model_copy(update={"tasks": their_names})
+    their_actions = probe(weights, their_args, shared_names or their_names)["actions"]
+
+    networks = {name: network for name, network in networks.items() if name in weights}
+    for network, state in states_of(networks).items():
+        for key, ours in state.items():
+            axis = task_axis(network, key, args)
+            if axis is not None:
+                weights[network][key] = match_tasks(weights[network][key], ours, axis, their_names, our_names)
+    remedy = "list the weights of single tasks in `task_axis`"
+    load_states(networks, weights, f"the networks of {parent} do not fit; {remedy}")
+    if shared_names:
+        our_actions = probe(states_of(networks), args, shared_names)["actions"]
+        if not torch.allclose(our_actions, their_actions, atol=1e-5):
+            raise Refusal(f"the tasks of {parent} would act differently here; {remedy}")
+
+    result = read_json(parent / RESULT) if (parent / RESULT).exists() else {}
+    facts = {**config, **config["run"], **result}
+    return {
+        "path": str(parent),
+        "policy_sha256": sha256((parent / POLICY).read_bytes()).hexdigest(),
+        "networks": list(networks),
+        **{key: facts.get(key) for key in PARENT_FACTS},
     }
 
 
-class Run(ExitStack):
-    """Resumes, evaluates, logs, saves and stops between the rounds that `train` plays."""
+# --- shared: run ---
+MOST_DEFAULT_WORKERS = 15
+LIBRARIES = ["torch", "numpy", "gymnasium", "metaworld", "mujoco"]  # whose versions a run records
 
-    def __init__(self, args: Args, episodes_per_round: int = 1) -> None:
-        super().__init__()
-        self.args, self.device = args, choose_device(args.device)
-        self.started = self.saved_at = time.monotonic()
-        self.goals, self.task_names = goals_by_split(args), task_names(args)
-        self.num_tasks, self.num_envs = len(self.task_names), len(self.task_names) * args.envs_per_task
-        self.round_steps = self.num_envs * args.episode_length * episodes_per_round
-        name = re.sub(r"[^\w .,=+-]", "_", f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}")
-        self.folder = Path(args.run_dir or f"runs/{name}").expanduser()
-        self.seconds = dict.fromkeys(["simulation", "learning", "evaluation", "checkpoints"], 0.0)
-        self.env_steps = self.stop_signal = 0
-        self.evals: list[Record] = []
-        self.row: Record = {}
-        self.rng = np.random.default_rng(args.seed)
-        torch.manual_seed(args.seed)
-        torch.set_num_threads(args.torch_threads)
 
-    def keep(self, replay: Any = None, **parts: Any) -> None:
-        """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
-        self.replay, self.parts = replay, parts
-        for name, part in parts.items():
-            if not (all(map(torch.is_tensor, part.values())) if isinstance(part, dict) else hasattr(part, "load_state_dict")):
-                raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
+def departures(args: Args, free_settings: Set[str]) -> Json:
+    """The settings that change learning, and differ from the preset's."""
+    usual = dict(with_preset(args.model_dump(include=NAMING_SETTINGS)))
+    return {name: value for name, value in args if name not in free_settings and value != usual[name]}
 
-    def rounds(self, **networks: nn.Module | Tensors) -> Iterator[VectorEnv]:
-        """Yields the environments once for each round. `networks` go to policy.pt, `make_agent` and --init-from."""
-        args, self.networks = self.args, networks
-        if self._open():
-            while self.env_steps < args.total_timesteps:
-                last_evaluation = self.evals[-1]["env_steps"] if self.evals else 0
-                if args.eval_every and self.env_steps // args.eval_every > last_evaluation // args.eval_every:
-                    self._evaluate(args.eval_goals)
-                self.row, self.envs.env_steps, self.envs.waited_seconds = {}, self.env_steps, 0.0
-                np.random.seed([args.seed, self.env_steps % 2**32])  # for a learner that draws from it
-                started = time.monotonic()
-                yield self.envs
-                self._end_round(time.monotonic() - started)
-            self._save()
-            self._evaluate(args.final_eval_goals)
-            self.bar.close()
-            write_json(self.folder / RESULT, self.evals[-1] | {"seconds": self.seconds})
-        self.result = read_json(self.folder / RESULT)
-        for task, success in [*self.result["by_task"].items(), ("mean", self.result["success"])]:
-            print(f"{task:<30}{success:>8.1%}")
-        print(f"{self.folder} is finished after {self.result['env_steps']:,} steps. Protocol: {self.result['protocol']}")
 
-    def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
-        args, self.tasks = self.args, [self.task_names[task] for task in task_ids]
-        if not same_goals and args.train_goals == "fresh":
-            stream = np.random.RandomState(self.rng.integers(2**32))
-            self.row_goals = [draw_goals(training_env, task, args, stream, 1)[0] for task in self.tasks]
-        elif not same_goals:
-            goal_ids = self.rng.integers(int(args.train_goals), size=len(task_ids))
-            self.row_goals = [self.goals["train"][task][goal] for task, goal in zip(self.tasks, goal_ids, strict=True)]
-        seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(task_ids)).tolist()
-        starts = list(zip(self.tasks, self.row_goals, seeds, strict=True))
-        return self.envs.start(starts, args.episode_length, args.action_repeat, training=True)
+def describe_run(run: "Run", networks: Parts) -> Json:
+    """What config.json says under "run". `code` gains an entry whenever other code resumes the run."""
+    args = run.args
+    goals = run.goals
+    problem = check_problem(args, {**goals.test, **goals.train})
+    script_hash = sha256(SOURCE).hexdigest()
+    versions = {name: metadata.version(name) for name in LIBRARIES}
+    all_goals = [*goals.train.values(), *goals.test.values()]
+    modules = {name: part for name, part in networks.items() if isinstance(part, nn.Module)}
+    gpu = torch.cuda.get_device_name(run.device) if run.device.type == "cuda" else None
+    return {
+        **problem,
+        "format": RUN_FORMAT,
+        "id": os.urandom(16).hex(),
+        "script": Path(__file__).name,
+        "script_sha256": script_hash,
+        "code": [{**problem, "sha256": script_hash, "versions": versions, "from_step": 0}],
+        "train_tasks": list(goals.train),
+        "test_tasks": list(goals.test),
+        "goals_sha256": sha256(b"".join(array.tobytes() for array in all_goals)).hexdigest(),
+        "departures": departures(args, run.free_settings),
+        "method": args.model_dump(include=set(METHOD_SETTINGS)),
+        "parent": None,  # until a warm start
+        "parameters": {name: sum(weight.numel() for weight in module.parameters()) for name, module in modules.items()},
+        "versions": versions,
+        "hardware": {"cpu": torch.cpu.get_capabilities()["cpu_name"], "cores": usable_cores(), "gpu": gpu},
+    }
 
-    def log(self, row: Record) -> None:
-        self.row |= row
 
-    def write_metrics(self, row: Record) -> None:
-        for tag, value in row.items():
-            self.writer.add_scalar(tag, value, self.env_steps)
-        if self.args.track:
-            self.tracker.log(row | {"global_step": self.env_steps})
+def changed_settings(run: "Run", about: Json) -> set[str]:
+    """The settings that have changed since the run last trained. It refuses a folder that holds another run."""
+    own = own_settings(run.folder)
+    changed = {name: value for name, value in run.args if value != own[name]}
+    may_change = {*run.free_settings, *run.movable_settings}
+    refused = [f"{flag(name)} was {own[name]}, now {changed[name]}" for name in changed if name not in may_change]
+    has_other_goals = read_config(run.folder)["run"]["goals_sha256"] != about["goals_sha256"]
+    if refused or has_other_goals:
+        raise Refusal(f"{run.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
+    return set(changed)
 
-    def poll(self) -> None:
-        """If a signal has come, saves the state from the start of this round, and exits. Long work should call it often."""
-        if self.stop_signal:
-            self._save()
-            self.bar.close()
-            print("To resume:\n ", shlex.join(sys.orig_argv + ([] if self.args.run_dir else ["--run-dir", str(self.folder)])))
-            sys.exit(128 + self.stop_signal)
 
-    def score(self, agent: Agent, num_goals: int) -> Record:
-        return evaluate(agent, self.envs, self.goals["train"], num_goals, self.args.eval_episode_length)
+def add_history(about: Json, folder: Path, env_steps: int) -> None:
+    """Gives `about` the identity of the run that resumes in `folder`, and notes it if other code takes over."""
+    earlier = read_config(folder)["run"]
+    our_code = about["code"][0]
+    for key in ("id", "script", "code", "parent", "versions"):
+        about[key] = earlier.get(key)
+    if {**earlier["code"][-1], "from_step": 0} != our_code:
+        print(f"This script, its environment or a library differs from what trained {folder}.", file=sys.stderr)
+        about["code"].append({**our_code, "from_step": env_steps})
 
-    def _open(self) -> bool:
-        """Makes every check, and only then writes. Returns whether there is work to do."""
-        args, folder, about = self.args, self.folder, describe_run(self)
-        config = args.model_dump(mode="json") | {"config": None, "run_dir": None, "run": about}
-        spare_cores = min(joblib.cpu_count() - args.torch_threads, self.num_envs, 15)
-        workers = spare_cores if args.num_workers is None else args.num_workers
-        self.envs = self.enter_context(closing(VectorEnv(Simulator(make_env, training_env, args), workers, self.poll)))
-        self._lock()
-        if has_trained(folder) and not self._resume(about):
-            return False
-        self.parent_tasks = about["parent"]["train_tasks"] if about["parent"] else []
-        if args.track:
-            import wandb
 
-            ids: Record = dict(project=args.wandb_project_name, entity=args.wandb_entity, name=f"{args.exp_name}__{args.seed}")
-            ids["group"] = os.environ.get("WANDB_RUN_GROUP", f"{args.benchmark}__{args.exp_name}")
-            self.tracker = self.enter_context(wandb.init(**ids, id=about["id"], resume="allow", config=config, dir=folder))
-            self.tracker.define_metric("*", step_metric="global_step")
-        for number in STOP_SIGNALS:
-            previous = signal.signal(number, lambda received, _: setattr(self, "stop_signal", received))
-            self.callback(signal.signal, number, previous)
-        self._write_first_files(config)
-        print(f"Training {folder} from step {self.env_steps:,} on {self.device}, {len(self.envs.workers)} workers", flush=True)
+@contextmanager
+def tracking(args: Args, folder: Path, config: Json) -> Iterator[Any]:
+    """A run in Weights & Biases: the caller's, which stays open, or else our own."""
+    import wandb
+
+    if wandb.run is not None:
+        wandb.run.config.setdefaults(config)
+        yield wandb.run
+        return
+    tracker = wandb.init(
+        project=args.wandb_project_name,
+        entity=args.wandb_entity,
+        name=f"{args.exp_name}__{args.seed}",
+        group=os.environ.get("WANDB_RUN_GROUP", f"{args.benchmark}__{args.exp_name}"),
+        id=config["run"]["id"],
+        resume="allow",
+        config=config,
+        dir=folder,
+    )
+    exit_code = 0  # also after a signal, which is no crash
+    try:
+        yield tracker
+    except Exception:
+        exit_code = 1
+        raise
+    finally:
+        tracker.finish(exit_code)
+
+
+class Logger:
+    """A progress bar, TensorBoard, and Weights & Biases if there is a `tracker`. `cleanup` closes them."""
+
+    def __init__(self, args: Args, folder: Path, env_steps: int, tracker: Any, cleanup: ExitStack) -> None:
+        self.tracker = tracker
+        self.tracked_tags: set[str] = set()
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
-        self.bar = self.enter_context(tqdm(total=args.total_timesteps, initial=self.env_steps, mininterval=interval))
-        self.writer = self.enter_context(SummaryWriter(folder, purge_step=self.env_steps))  # hides rows past the checkpoint
-        self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), self.env_steps)
-        self.write_metrics(self.row)
-        self._mark()
-        return True
+        self.bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=env_steps, mininterval=interval))
+        self.writer = cleanup.enter_context(SummaryWriter(folder, purge_step=env_steps))  # hides rows past the checkpoint
+        self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), env_steps)
 
-    def _lock(self) -> None:
-        theirs = [name for name in RUN_FILES if (self.folder / name).exists()]
-        if theirs and CONFIG not in theirs:
-            raise Refusal(f"{self.folder} is not a run, and its {theirs[0]} would be overwritten; choose another --run-dir")
-        try:
-            self.enter_context(filelock.FileLock(self.folder / ".lock", blocking=False, fallback_to_soft=False))
-        except OSError as error:
-            if isinstance(error, filelock.Timeout) or not os.access(self.folder, os.W_OK):
-                raise Refusal(f"{self.folder} is in use or unwritable ({error}); choose another --run-dir") from None
-            print(f"The file system of {self.folder} has no locks, so nothing stops a second run there.", file=sys.stderr)
+    def write(self, metrics: dict[str, float], env_steps: int) -> None:
+        for tag, value in metrics.items():
+            self.writer.add_scalar(tag, value, env_steps)
+        if self.tracker is not None:
+            for tag in metrics.keys() - self.tracked_tags:  # one by one, which leaves the caller's own metrics alone
+                self.tracker.define_metric(tag, step_metric="global_step")
+                self.tracked_tags.add(tag)
+            self.tracker.log({**metrics, "global_step": env_steps})
+        self.bar.update(min(env_steps, self.bar.total) - self.bar.n)
 
-    def _resume(self, about: Record) -> bool:
-        """Restores the folder's run, and adds its history to `about`. Returns whether there is work to do."""
-        own, old = own_settings(self.folder), read_config(self.folder)["run"]
-        changed = {name: f"{flag(name)} was {own[name]}, now {value}" for name, value in self.args if value != own[name]}
-        refused = [change for name, change in changed.items() if name not in FREE_SETTINGS]
-        if refused or old["goals_sha256"] != about["goals_sha256"]:
-            raise Refusal(f"{self.folder} holds another run ({', '.join(refused) or 'other goals'}); use a new --run-dir")
-        with suppress(Refusal):  # without a whole policy, it finishes again from the checkpoint
-            if read_json(self.folder / RESULT) and load_tensors(self.folder / POLICY) and not changed.keys() & RESULT_SETTINGS:
-                return False
-        saved = load_tensors(self.folder / CHECKPOINT)
-        self.env_steps, self.evals, self.row = saved["env_steps"], saved["evals"], saved["last_row"]
-        self.seconds, state = saved["seconds"], saved["state"]
-        self.started -= saved["wall_seconds"]
-        if self.args.total_timesteps <= self.env_steps - self.round_steps:
-            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; earlier results are in its finished-*")
-        load_states(self.parts, state, f"the checkpoint does not fit this script; use benchmark/upgrade.py, or its {SCRIPT}")
-        if self.replay:
-            self.replay.load(self.folder / "replay", state)
-        self.rng.bit_generator.state = state["random"]["numpy"]
-        torch.set_rng_state(state["random"]["torch"])
-        if self.device.type == "cuda" and state["random"]["cuda"] is not None:
-            torch.cuda.set_rng_state(state["random"]["cuda"], self.device)
-        code = about["code"][0]
-        about |= {key: old.get(key) for key in ("id", "script", "code", "parent", "versions")}
-        if old["code"][-1] | {"from_step": 0} != code:
-            print(f"This script, its environment or a library differs from what trained {self.folder}.", file=sys.stderr)
-            about["code"].append(code | {"from_step": self.env_steps})
-        return True
-
-    def _write_first_files(self, config: Record) -> None:
-        """A finished result is set aside with its policy, and so is a script that differs from this one."""
-        files = {name: (self.folder / name).read_bytes() for name in RUN_FILES[:-1] if (self.folder / name).exists()}
-        if RESULT in files:
-            kept = self.folder / f"finished-{self.env_steps}-{sha256(files[RESULT]).hexdigest():.8}"
-            for name, content in files.items():
-                write_atomically(kept / name, content)
-            (self.folder / RESULT).unlink()
-        if files.get(SCRIPT, SOURCE) != SOURCE:
-            write_atomically(self.folder / f"script-{sha256(files[SCRIPT]).hexdigest():.8}.py", files[SCRIPT])
-        write_json(self.folder / CONFIG, config)
-        write_atomically(self.folder / SCRIPT, SOURCE)
-        write_json(self.folder / EVALS, *self.evals, indent=None)
-
-    def _end_round(self, seconds: float) -> None:
-        envs, tasks = self.envs, np.array(self.tasks)
-        self.env_steps = envs.env_steps
-        self.seconds["simulation"] += envs.waited_seconds
-        self.seconds["learning"] += seconds - envs.waited_seconds
-        row = {"charts/success": envs.solved.mean(), "charts/episodic_return": envs.returns.mean()}
-        row |= {f"success/{task}": envs.solved[tasks == task].mean() for task in tasks}
-        row |= {f"return/{task}": envs.returns[tasks == task].mean() for task in tasks}
-        row |= {f"time/{part}": total for part, total in self.seconds.items()}
-        row["charts/SPS"] = self.env_steps / (self.seconds["simulation"] + self.seconds["learning"])
-        row["charts/simulation_SPS"] = envs.steps.sum() / envs.simulated_seconds
-        self.row = {tag: float(value) for tag, value in (row | self.row).items()}
-        started = time.monotonic()
-        self._mark()
-        weights = [weight for state in self.weights.values() for weight in state.values()]
-        if not all(map(math.isfinite, self.row.values())) or not all(weight.isfinite().all() for weight in weights):
-            raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
-        self.write_metrics(self.row)
-        self.bar.update(min(self.env_steps, self.bar.total) - self.bar.n)
-        if started - self.saved_at >= self.args.checkpoint_seconds:
-            self._save()
-        self.seconds["checkpoints"] += time.monotonic() - started
-
-    def _evaluate(self, num_goals: int) -> None:
-        started = time.monotonic()
-        scores = self.score(new_agent(self.weights, self.args), num_goals)
-        self.seconds["evaluation"] += time.monotonic() - started
-        self.evals.append({"env_steps": self.env_steps, "wall_seconds": round(time.monotonic() - self.started, 1)} | scores)
-        write_json(self.folder / EVALS, *self.evals, indent=None)
-        self.write_metrics({"eval/success": scores["success"], "eval/episodic_return": scores["return"]})
-        self.write_metrics({f"eval_success/{task}": value for task, value in scores["by_task"].items()})
-        self.write_metrics({f"eval_return/{task}": value for task, value in scores["return_by_task"].items()})
+    def write_scores(self, scores: Json, env_steps: int) -> None:
+        self.write({"eval/success": scores["success"], "eval/episodic_return": scores["return"]}, env_steps)
+        self.write({f"eval_success/{task}": value for task, value in scores["by_task"].items()}, env_steps)
+        self.write({f"eval_return/{task}": value for task, value in scores["return_by_task"].items()}, env_steps)
         self.bar.set_postfix_str(f"success {scores['success']:.1%}")
 
-    def _mark(self) -> None:
-        """Copies the state between two rounds, so that a signal can save it without waiting for the next."""
-        state, self.weights = states_of(self.parts), states_of(self.networks)
-        cuda = torch.cuda.get_rng_state(self.device) if self.device.type == "cuda" else None
-        state["random"] = {"numpy": self.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda}
-        self.marked: Record = {"env_steps": self.env_steps, "evals": list(self.evals), "last_row": self.row, "state": state}
+    def warn(self, text: str) -> None:
+        self.bar.write(text, sys.stderr)
 
-    def _save(self) -> None:
-        self.writer.flush()
-        times = {"seconds": self.seconds, "wall_seconds": time.monotonic() - self.started}
-        with self.replay.saving(self.folder / "replay", self.marked["state"]) if self.replay else ExitStack():
-            save_tensors(self.folder / CHECKPOINT, self.marked | times)
-        save_tensors(self.folder / POLICY, self.weights | {"probe": probe(self.weights, self.args, self.task_names)})
+
+@dataclasses.dataclass
+class Seconds:
+    """Where a run's time has gone."""
+
+    simulation: float = 0.0
+    learning: float = 0.0
+    evaluation: float = 0.0
+    checkpoints: float = 0.0
+
+
+class Snapshot(NamedTuple):
+    """A copy of a run between two iterations, so that a signal can save it without waiting for the next."""
+
+    env_steps: int
+    metrics: dict[str, float]  # of the iteration before
+    state: StateDict  # for checkpoint.pt
+    weights: StateDict  # for policy.pt
+    replay_version: int  # the replay buffer is too large to copy
+
+
+class Checkpoints:
+    """Saves a run to checkpoint.pt, policy.pt and replay/, and restores it."""
+
+    def __init__(self, run: "Run") -> None:
+        self.run = run
+        self.parts: Parts = {}  # for checkpoint.pt
+        self.networks: Parts = {}  # for policy.pt
+        self.replay: Any = None  # an off-policy script's ReplayFiles
+        self.snapshot = Snapshot(env_steps=0, metrics={}, state={}, weights={}, replay_version=0)
         self.saved_at = time.monotonic()
+
+    def take_snapshot(self) -> None:
+        run = self.run
+        state = states_of(self.parts)
+        cuda_rng = torch.cuda.get_rng_state(run.device) if run.device.type == "cuda" else None
+        state["random"] = {"numpy": run.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda_rng}
+        self.snapshot = Snapshot(run.env_steps, run.metrics_before, state, states_of(self.networks), self._replay_version())
+
+    def _replay_version(self) -> int:
+        return 0 if self.replay is None else self.replay.version()
+
+    def can_save(self) -> bool:
+        """False from a write to the replay buffer until the next snapshot, since the two would not fit together."""
+        return self._replay_version() == self.snapshot.replay_version
+
+    def save(self) -> None:
+        """Writes the snapshot. In this order, a crash at any point leaves a checkpoint that has all its replay chunks."""
+        run = self.run
+        state = self.snapshot.state
+        run.logger.writer.flush()
+        if self.replay is not None:
+            state["replay_chunks"] = self.replay.write(run.folder)
+        checkpoint = {
+            "env_steps": self.snapshot.env_steps,
+            "evals": run.evals,
+            "last_row": self.snapshot.metrics,
+            "state": state,
+            "seconds": dataclasses.asdict(run.seconds),
+            "wall_seconds": time.monotonic() - run.started,
+        }
+        save_tensors(run.folder / CHECKPOINT, checkpoint)
+        if self.replay is not None:
+            self.replay.keep_only(run.folder, state["replay_chunks"])
+        self.save_policy(run.folder)
+        self.saved_at = time.monotonic()
+
+    def save_policy(self, folder: Path) -> None:
+        weights = self.snapshot.weights
+        save_tensors(folder / POLICY, {**weights, "probe": probe(weights, self.run.args, self.run.task_names)})
+
+    def load(self) -> StateDict:
+        """Restores the parts, the replay buffer and the random numbers, and returns the content of checkpoint.pt."""
+        folder = self.run.folder
+        saved = load_tensors(folder / CHECKPOINT)
+        state = saved["state"]
+        load_states(self.parts, state, f"the checkpoint does not fit this script; resume with {own_script(folder)}")
+        if self.replay is not None:
+            self.replay.load(folder, state["replay_chunks"])
+        self.restore_random_numbers(state)
+        return saved
+
+    def restore_random_numbers(self, state: StateDict) -> None:
+        run = self.run
+        run.rng.bit_generator.state = state["random"]["numpy"]
+        torch.set_rng_state(state["random"]["torch"])
+        if run.device.type == "cuda" and state["random"]["cuda"] is not None:
+            torch.cuda.set_rng_state(state["random"]["cuda"], run.device)
+
+
+class Evaluator:
+    """Scores the snapshot's policy, and reports it: to evals.jsonl, the logs, --save-every and `on_evaluation`."""
+
+    def __init__(self, run: "Run", score: Callable[["Run", Any, int], Json], callback: Callable[[Json], object] | None):
+        self.run = run
+        self.score = score
+        self.callback = callback
+
+    def is_due(self) -> bool:
+        return self._has_passed(self.run.args.eval_every) or self._has_passed(self.run.args.save_every)
+
+    def _has_passed(self, every: int) -> bool:
+        """Whether training has passed a multiple of `every` steps since the last evaluation."""
+        run = self.run
+        last_evaluation = run.evals[-1]["env_steps"] if run.evals else 0
+        return every > 0 and run.env_steps // every > last_evaluation // every
+
+    def evaluate(self, is_final: bool) -> None:
+        run = self.run
+        args = run.args
+        keeps_policy = self._has_passed(args.save_every)
+        with run.evaluating():
+            agent = new_agent(run.checkpoints.snapshot.weights, args)
+            scores = self.score(run, agent, args.final_eval_goals if is_final else args.eval_goals)
+        line = {"env_steps": run.env_steps, "wall_seconds": round(time.monotonic() - run.started, 1), **scores}
+        run.evals.append(line)
+        write_json_lines(run.folder / EVALS, run.evals)
+        run.logger.write_scores(scores, run.env_steps)
+
+        result = {**line, "seconds": dataclasses.asdict(run.seconds)}
+        if keeps_policy:
+            self._keep_policy(result)
+        if is_final:
+            write_json(run.folder / RESULT, result)
+        self._call_back(line, is_final)
+
+    def _keep_policy(self, result: Json) -> None:
+        """Writes a small run folder, which the tools open like any other."""
+        run = self.run
+        kept = run.folder / f"step-{run.env_steps}"
+        for name in (CONFIG, SCRIPT, EVALS):
+            write_atomically(kept / name, (run.folder / name).read_bytes())
+        run.checkpoints.save_policy(kept)
+        write_json(kept / RESULT, result)
+
+    def _call_back(self, line: Json, is_final: bool) -> None:
+        """The callback cannot change the run. If it raises, as pruning does, the run resumes from here."""
+        if self.callback is None:
+            return
+        checkpoints = self.run.checkpoints
+        try:
+            self.callback(copy.deepcopy(line))
+        except BaseException:
+            if not is_final:
+                checkpoints.save()
+            raise
+        checkpoints.restore_random_numbers(checkpoints.snapshot.state)
+
+
+@contextmanager
+def seeded_process(args: Args) -> Iterator[None]:
+    """Lends a run the process's random numbers and torch threads, and then gives the caller's back."""
+    lock = vars(sys).setdefault("cleanmeta_training", threading.Lock())  # on `sys`, since scripts share no module
+    if not lock.acquire(blocking=False):
+        raise Refusal("another run is training in this process, and the two would share random numbers; use a process each")
+    with ExitStack() as cleanup:
+        cleanup.callback(lock.release)
+        cleanup.callback(np.random.set_state, np.random.get_state())
+        cleanup.callback(torch.set_rng_state, torch.get_rng_state())
+        cleanup.callback(torch.set_num_threads, torch.get_num_threads())
+        torch.manual_seed(args.seed)
+        torch.set_num_threads(args.torch_threads)
+        yield
+
+
+class Stopped(SystemExit):
+    """A signal has stopped the run in `folder`, which is saved."""
+
+    def __init__(self, folder: Path, signal_number: int) -> None:
+        super().__init__(128 + signal_number)
+        self.folder = folder
+
+
+class Run:
+    """Resumes, evaluates, logs, saves and stops between the iterations that `train` plays.
+
+    Within `with Run(args) as run`, build the networks, call `keep`, and then loop over `rounds`.
+    """
+
+    # `rounds` sets these three, once it knows that the run may begin.
+    envs: VectorEnv
+    eval_envs: VectorEnv  # on the same workers, but its steps do not count
+    logger: Logger
+
+    def __init__(
+        self,
+        args: Args,
+        on_evaluation: Callable[[Json], object] | None = None,  # gets each line of evals.jsonl
+        episodes_per_round: int = 1,  # that each environment plays in an iteration
+        num_envs: int | None = None,  # by default --envs-per-task for each task
+        score: Callable[["Run", Any, int], Json] = score_agent,  # of an agent, on that many goals of each task
+        learns_while_playing: bool = False,
+        free_settings: Set[str] = FREE_SETTINGS,  # may change on resuming
+        movable_settings: Set[str] = frozenset(),  # may too, but count as departures
+    ) -> None:
+        self.args = args
+        self.learns_while_playing = learns_while_playing
+        self.free_settings = free_settings
+        self.movable_settings = movable_settings
+        self.device = choose_device(args.device)
+        self.started = time.monotonic()
+        default_name = f"{args.benchmark}__{args.exp_name:.60}__{args.seed}__{time.time_ns()}"
+        default_name = re.sub(r"[^\w .,=+-]", "_", default_name)
+        self.folder = Path(args.run_dir or f"runs/{default_name}").expanduser()
+
+        self.goals = goals_by_split(args)
+        self.task_names = task_names(args)
+        self.parent_tasks: list[str] = []  # those that the parent of a warm start trained on
+        self.num_tasks = len(self.task_names)
+        self.num_envs = num_envs or self.num_tasks * args.envs_per_task
+        self.round_steps = self.num_envs * args.episode_length * episodes_per_round  # in an iteration
+
+        self.rng = np.random.default_rng(args.seed)
+        self.env_steps = 0  # at the end of the last iteration
+        self.evals: list[Json] = []
+        self.seconds = Seconds()
+        self.starts: list[Start] = []  # of the latest training episodes
+        self.metrics: dict[str, float] = {}  # of this iteration
+        self.metrics_before: dict[str, float] = {}  # of the last one
+        self.stop_signal = 0
+
+        self.checkpoints = Checkpoints(self)
+        self.evaluator = Evaluator(self, score, on_evaluation)
+        self.cleanup = ExitStack()
+
+    def __enter__(self) -> "Run":
+        self.cleanup.enter_context(seeded_process(self.args))
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        self.cleanup.__exit__(*error)
+
+    # What `train` calls
+
+    def keep(self, replay: Any = None, **parts: nn.Module | torch.optim.Optimizer | Tensors) -> None:
+        """What to save, and to restore on resuming: anything with a `state_dict`, or a dict of tensors changed in place."""
+        for name, part in parts.items():
+            is_tensors = isinstance(part, dict) and all(map(torch.is_tensor, part.values()))
+            if not is_tensors and not hasattr(part, "load_state_dict"):
+                raise Refusal(f"run.keep cannot restore {name}; give it a module, an optimiser or a dict of tensors")
+        self.checkpoints.parts = parts
+        self.checkpoints.replay = replay
+
+    def rounds(self, **networks: nn.Module | Tensors) -> Iterator[VectorEnv]:
+        """Yields the environments once for each iteration, until the budget is spent. Then it scores the final policy.
+
+        `networks` go to policy.pt, and from there to `make_agent`. A resumed run or a warm start first replaces them.
+        """
+        has_work_left = self._begin(dict(networks))
+        if has_work_left:
+            while self.env_steps < self.args.total_timesteps:
+                if self.evaluator.is_due():
+                    self.evaluator.evaluate(is_final=False)
+                with self._iteration():
+                    yield self.envs
+            self.checkpoints.save()
+            self.evaluator.evaluate(is_final=True)
+            self.logger.bar.close()
+        self._print_result()
+
+    def start_episodes(self, task_ids: ndarray, same_goals: bool = False) -> ndarray:
+        """Begins a training episode of each task, and returns the first observations."""
+        args = self.args
+        tasks = [self.task_names[task_id] for task_id in task_ids]
+        if same_goals:
+            goals = [start.goal for start in self.starts]
+        elif args.train_goals == "fresh":
+            stream = np.random.RandomState(self.rng.integers(2**32))
+            goals = [draw_goals(training_env, task, args, stream, count=1)[0] for task in tasks]
+        else:
+            goal_ids = self.rng.integers(args.train_goals, size=len(tasks))
+            goals = [self.goals.train[task][goal_id] for task, goal_id in zip(tasks, goal_ids, strict=True)]
+        seeds = np.random.SeedSequence([args.seed, self.envs.env_steps]).generate_state(len(tasks)).tolist()
+        self.starts = [Start(task, goal, seed) for task, goal, seed in zip(tasks, goals, seeds, strict=True)]
+        return self.envs.start(self.starts, args.episode_length, args.action_repeat, training=True)
+
+    def log(self, metrics: dict[str, Any]) -> None:
+        """Numbers, or tensors of one. They are written when the iteration ends."""
+        self.metrics.update(metrics)
+
+    def poll(self) -> None:
+        """If a signal has come, saves the state from the start of this iteration, and exits. Call it often in long work."""
+        if self.stop_signal and self.checkpoints.can_save():
+            self.checkpoints.save()
+            raise Stopped(self.folder, self.stop_signal)
+
+    @contextmanager
+    def evaluating(self) -> Iterator[None]:
+        """Counts the time as evaluation, also within an iteration."""
+        started = time.monotonic()
+        yield
+        self.seconds.evaluation += time.monotonic() - started
+
+    @property
+    def result(self) -> Json:
+        return read_json(self.folder / RESULT)
+
+    # Beginning and resuming
+
+    def _begin(self, networks: Parts) -> bool:
+        """Resumes or warm starts, makes every check, and only then writes. Returns whether there is work left."""
+        self.checkpoints.networks = networks
+        about = describe_run(self, networks)
+        if not has_trained(self.folder):
+            about["parent"] = inherit(networks, self.args)
+        self._start_workers()  # before the lock, which forked workers would inherit
+        lock_folder(self.folder, self.cleanup)
+        if has_trained(self.folder):
+            changed = changed_settings(self, about)
+            if has_whole_result(self.folder) and not changed & RESULT_SETTINGS:
+                return False
+            self._resume()
+            add_history(about, self.folder, self.env_steps)
+        if about["parent"]:
+            self.parent_tasks = about["parent"]["train_tasks"]
+        self._start_writing({**self.args.model_dump(mode="json"), "config": None, "run_dir": None, "run": about})
+        return True
+
+    def _start_workers(self) -> None:
+        args = self.args
+        num_workers = args.num_workers
+        if num_workers is None:
+            spare_cores = max(usable_cores() - args.torch_threads, 0)
+            num_workers = min(spare_cores, self.num_envs, MOST_DEFAULT_WORKERS)
+        workers = Workers(Simulator(make_env, training_env, args), num_workers, self.learns_while_playing, self.poll)
+        self.cleanup.callback(workers.close)
+        self.envs = VectorEnv(workers)
+        self.eval_envs = VectorEnv(workers)
+
+    def _resume(self) -> None:
+        saved = self.checkpoints.load()
+        self.env_steps = saved["env_steps"]
+        self.envs.env_steps = self.env_steps
+        self.evals = saved["evals"]
+        self.metrics_before = saved["last_row"]
+        self.seconds = Seconds(**saved["seconds"])
+        self.started -= saved["wall_seconds"]
+        if self.args.total_timesteps <= self.env_steps - self.round_steps:
+            remedy = "raise --total-timesteps to that. Any earlier results are in its finished-*"
+            raise Refusal(f"{self.folder} has trained for {self.env_steps:,} steps; {remedy}")
+
+    def _start_writing(self, config: Json) -> None:
+        """Takes over the stop signals, writes the first files, and opens the logs."""
+        tracker = None
+        if self.args.track:
+            tracker = self.cleanup.enter_context(tracking(self.args, self.folder, config))
+        if threading.current_thread() is threading.main_thread():  # no other may handle signals
+            for number in STOP_SIGNALS:
+                previous_handler = signal.signal(number, self._note_signal)
+                self.cleanup.callback(signal.signal, number, previous_handler)
+        set_aside_earlier_work(self.folder, self.env_steps)
+        write_json(self.folder / CONFIG, config)
+        write_atomically(self.folder / SCRIPT, SOURCE)
+        write_json_lines(self.folder / EVALS, self.evals)
+        workers = len(self.envs.workers.processes)
+        print(f"Training {self.folder} from step {self.env_steps:,} on {self.device}, {workers} workers", flush=True)
+        self.logger = Logger(self.args, self.folder, self.env_steps, tracker, self.cleanup)
+        self.logger.write(self.metrics_before, self.env_steps)
+        self.checkpoints.take_snapshot()
+
+    def _note_signal(self, number: int, frame: object) -> None:
+        self.stop_signal = number
+
+    # Around an iteration
+
+    @contextmanager
+    def _iteration(self) -> Iterator[None]:
+        self.poll()
+        self.metrics = {}
+        self.envs.waited_seconds = 0.0
+        np.random.seed([self.args.seed, self.env_steps % 2**32])  # for a learner that draws from it
+        started = time.monotonic()
+        evaluation_before = self.seconds.evaluation
+        yield
+        evaluation_within = self.seconds.evaluation - evaluation_before
+        self.seconds.simulation += self.envs.waited_seconds
+        self.seconds.learning += time.monotonic() - started - self.envs.waited_seconds - evaluation_within
+        self.env_steps = self.envs.env_steps
+        metrics = {**self._episode_metrics(), **self.metrics}
+        self.metrics_before = {tag: float(value) for tag, value in metrics.items()}
+        self._log_and_save()
+
+    def _episode_metrics(self) -> dict[str, float]:
+        """What every script logs about the episodes that it has just played."""
+        envs = self.envs
+        metrics = {
+            "charts/success": envs.solved.mean(),
+            "charts/episodic_return": envs.returns.mean(),
+            "charts/SPS": self.env_steps / (self.seconds.simulation + self.seconds.learning),
+            "charts/simulation_SPS": envs.steps.sum() / envs.cpu_seconds,
+        }
+        tasks = np.array([start.task for start in self.starts])
+        for task in np.unique(tasks):
+            metrics[f"success/{task}"] = envs.solved[tasks == task].mean()
+            metrics[f"return/{task}"] = envs.returns[tasks == task].mean()
+        for part, total in dataclasses.asdict(self.seconds).items():
+            metrics[f"time/{part}"] = total
+        return metrics
+
+    def _log_and_save(self) -> None:
+        started = time.monotonic()
+        self.checkpoints.take_snapshot()
+        self._check_finite(self.checkpoints.snapshot)
+        self.logger.write(self.metrics_before, self.env_steps)
+        if started - self.checkpoints.saved_at >= self.args.checkpoint_seconds:
+            self.checkpoints.save()
+        self.seconds.checkpoints += time.monotonic() - started
+
+    def _check_finite(self, snapshot: Snapshot) -> None:
+        weights = [weight for state in snapshot.weights.values() for weight in state.values()]
+        has_finite_weights = all(weight.isfinite().all() for weight in weights)
+        has_finite_metrics = all(math.isfinite(value) for value in snapshot.metrics.values())
+        if not (has_finite_weights and has_finite_metrics):
+            raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
+
+    def _print_result(self) -> None:
+        result = self.result
+        for task, success in [*result["by_task"].items(), ("mean", result["success"])]:
+            print(f"{task:<30}{success:>8.1%}")
+        print(f"{self.folder} is finished after {result['env_steps']:,} steps. Protocol: {result['protocol']}")
+
+
+def report_thread_error(error: threading.ExceptHookArgs) -> None:
+    """TensorBoard's thread hands its write errors to ours, so one report is enough."""
+    if not isinstance(error.exc_value, OSError):
+        threading.__excepthook__(error)
+
+
+def fail(message: object, exit_code: int) -> NoReturn:
+    print(f"error: {message}", file=sys.stderr)
+    sys.exit(exit_code)
+
+
+def print_how_to_resume(folder: Path, args: Args) -> None:
+    command = list(sys.orig_argv)
+    if not args.run_dir:
+        command += ["--run-dir", str(folder)]
+    print("To resume:\n ", shlex.join(command))
 
 
 def main() -> None:
-    # TensorBoard's thread hands its write errors to ours, so one report is enough.
-    threading.excepthook = lambda error: None if isinstance(error.exc_value, OSError) else threading.__excepthook__(error)
+    """Bad input exits with 2 and a fault during training with 1, each with one message. A bug keeps its traceback."""
+    threading.excepthook = report_thread_error
     try:
-        train(parse_args())
-    except (Refusal, FloatingPointError, OSError, ImportError, MemoryError, RuntimeError) as error:
-        if isinstance(error, RuntimeError) and not re.search("allocate memory|CUDA|CxxCompiler", str(error)):
-            raise
-        remedy = "; try smaller sizes, --device cpu, or --no-compile" if isinstance(error, MemoryError | RuntimeError) else ""
-        print(f"error: {error}{remedy}", file=sys.stderr)
-        sys.exit(1 if isinstance(error, FloatingPointError | OSError) else 2)
+        args = parse_args()
+        train(args)
+    except Stopped as stop:
+        print_how_to_resume(stop.folder, args)
+        raise
+    except KeyboardInterrupt:  # before training began
+        sys.exit(128 + signal.SIGINT)
+    except (Refusal, ImportError) as error:
+        fail(error, exit_code=2)
+    except Exception as error:
+        first_line = str(error).partition("\n")[0]
+        if is_out_of_memory(error):
+            fail(f"out of memory ({first_line}); try smaller sizes, or fewer environments or workers", exit_code=2)
+        if "CxxCompiler" in str(error):
+            fail(f"--compile needs a C++ compiler ({first_line}); install one, or use --no-compile", exit_code=2)
+        if isinstance(error, FloatingPointError | OSError):
+            fail(error, exit_code=1)
+        raise
 
 
 if __name__ == "__main__":
