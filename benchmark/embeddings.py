@@ -7,60 +7,117 @@ if not __package__:
     import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import sys
-from typing import Any
+from collections import defaultdict
+from statistics import fmean
 
 import numpy as np
 from scipy.spatial.distance import cdist
 
 from .common.errors import UserError, command
+from .common.files import Json
 from .common.flags import parse_flags
 from .common.outputs import check_json_output, print_rates, write_json
-from .evaluating.options import GOALS_PER_TASK, GoalCount, ScoreOptions, Seed
-from .evaluating.problem import Goals, clean_refusals
-from .latents.skills import Skills
+from .common.runs import GOALS_PER_TASK
+from .common.simulator import Goals, Start, VectorEnv, Workers
+from .evaluating.options import GoalCount, LatentOptions, Seed
+from .evaluating.problem import clean_refusals
+from .evaluating.recording import Episode
+from .evaluating.skills import Skills
 
 
-class Options(ScoreOptions):
+class Options(LatentOptions):
     __doc__ = __doc__
+
     goals: GoalCount = 10  # goals per task in each test
     seed: Seed = 0  # the seed that chooses the random latents
 
 
-def inference_accuracies(skills: Skills, envs: Any, goals: Goals, rng: np.random.Generator) -> dict[str, float]:
+def first_frames(workers: Workers, goals: Goals) -> np.ndarray:
+    """The first observation on every goal, (goals, tasks, numbers)."""
+    envs = VectorEnv(workers)
+    frames = []
+    for goal in range(GOALS_PER_TASK):
+        starts = [Start(task, goals[task][goal], seed=goal) for task in goals]
+        frames.append(envs.start(starts, horizon=1))
+    return np.array(frames)
+
+
+def guess_from_first_frame(frames: np.ndarray, goal: int) -> np.ndarray:
+    """For each task, the task of the nearest first frame among the other goals."""
+    others = np.concatenate(np.delete(frames, goal, axis=0))
+    return cdist(frames[goal], others).argmin(axis=1) % frames.shape[1]
+
+
+def guess_by_inference(skills: Skills, episodes: list[Episode]) -> np.ndarray | None:
+    """For each episode, the task whose embedding is nearest to the inference network's guess. None if the run has none."""
+    longest = max(episode.steps for episode in episodes)
+    obs = [episode.observations + episode.observations[-1:] * (longest - episode.steps) for episode in episodes]
+    latents = skills.script.infer_latents(skills.run, np.array(obs))
+    if latents is None:
+        return None
+    return cdist(latents, skills.embeddings).argmin(axis=1)
+
+
+def naming_rates(skills: Skills, workers: Workers, goals: Goals, count: int, rng: np.random.Generator) -> dict[str, float]:
     """How often the played latent is named: in each task's own scene, and with latents dealt to the scenes at random."""
-    tasks, hits = np.arange(len(goals)), dict[str, list]()
-    first_frames = [envs.start([(task, goals[task][goal], goal) for task in goals], 1) for goal in range(GOALS_PER_TASK)]
-    for goal in range(skills.options.goals):  # the first frame names the task of the nearest one among the other goals
-        first_frame_guess = cdist(first_frames[goal], np.concatenate(np.delete(first_frames, goal, 0))).argmin(1) % len(tasks)
-        for scene, lenders in (("own_scene", tasks), ("any_scene", rng.integers(len(tasks), size=len(tasks)))):
-            hits.setdefault(f"{scene}_first_frame", []).append(first_frame_guess == lenders)
-            obs = skills.play(envs, goals, goal, skills.embeddings[lenders])
-            if (guesses := skills.script.infer_latents(skills.options.run, obs)) is not None:
-                hits.setdefault(f"{scene}_inference", []).append(cdist(guesses, skills.embeddings).argmin(1) == lenders)
+    frames = first_frames(workers, goals)
+    hits = defaultdict(list)
+    for goal in range(count):
+        lenders_by_scene = {"own_scene": np.arange(len(goals)), "any_scene": rng.integers(len(goals), size=len(goals))}
+        for scene, lenders in lenders_by_scene.items():
+            hits[f"{scene}_first_frame"].append(guess_from_first_frame(frames, goal) == lenders)
+            guesses = guess_by_inference(skills, skills.play(workers, goals, goal, skills.embeddings[lenders]))
+            if guesses is not None:
+                hits[f"{scene}_inference"].append(guesses == lenders)
     return {name: float(np.mean(values)) for name, values in hits.items()}
+
+
+def choose_lenders(embeddings: np.ndarray, rng: np.random.Generator) -> dict[str, np.ndarray]:
+    """For each task, the task whose embedding it plays: its own, the nearest other, or any other."""
+    tasks = np.arange(len(embeddings))
+    distances = cdist(embeddings, embeddings)
+    np.fill_diagonal(distances, np.inf)
+    others = distances.argsort(axis=1)  # nearest first, and itself last
+    at_random = others[tasks, rng.integers(len(tasks) - 1, size=len(tasks))]
+    return {"own": tasks, "nearest": others[:, 0], "random": at_random}
+
+
+def print_results(nearest: dict[str, str], success: dict[str, dict[str, float]], named: dict[str, float]) -> None:
+    columns = {}
+    for latent, by_task in success.items():
+        rows = {f"{task} ({nearest[task]})": rate for task, rate in by_task.items()}
+        columns[f"At the {latent} latent (%)"] = rows | {"mean": fmean(by_task.values())}
+    print_rates("Task (and the nearest)", columns)
+    rates = {name.replace("_", " "): rate for name, rate in named.items()}
+    print_rates("Scene and guess", {"The played latent is named (%)": rates})
+
+
+def is_our_output(content: Json) -> bool:
+    return {"nearest", "latent_named"} <= content.keys()
 
 
 @command
 @clean_refusals()
 def main() -> None:
     options = parse_flags(Options, sys.argv[1:])
-    check_json_output(options.json, lambda content: {"nearest", "latent_named"} <= content.keys(), options.run)
-    skills, rng = Skills(options), np.random.default_rng(options.seed)
-    goals, latents, tasks = skills.problem.goals(), skills.embeddings, np.arange(len(skills.embeddings))
+    check_json_output(options.json, is_our_output, options.run)
+    skills = Skills(options)
+    goals = skills.problem.goals()
     if len(goals) < 2:
         raise UserError("this run has one task, and so no other embedding to compare; give a run of two or more")
-    others = (cdist(latents, latents) + np.diag(np.full(len(tasks), np.inf))).argsort(1)  # nearest first, and itself last
-    with skills.problem.envs() as envs:
-        named = inference_accuracies(skills, envs, goals, rng)
-        at_random = others[tasks, rng.integers(len(tasks) - 1, size=len(tasks))]
-        lenders = {"own": tasks, "nearest": others[:, 0], "random": at_random}
-        success = {name: skills.score(envs, goals, latents[ids])["by_task"] for name, ids in lenders.items()}
-    nearest = {task: list(goals)[other] for task, other in zip(goals, others[:, 0], strict=True)}
-    rows = {name: {f"{task} ({nearest[task]})": rate for task, rate in rates.items()} for name, rates in success.items()}
-    columns = {f"At the {name} latent (%)": rates | {"mean": np.mean([*rates.values()])} for name, rates in rows.items()}
-    print_rates("Task (and the nearest)", columns)
-    print_rates("Scene and guess", {"The played latent is named (%)": {name.replace("_", " "): named[name] for name in named}})
-    write_json(options.json, skills.about | {"nearest": nearest, "success": success, "latent_named": named})
+
+    rng = np.random.default_rng(options.seed)
+    with skills.problem.workers() as workers:
+        named = naming_rates(skills, workers, goals, options.goals, rng)
+        lenders = choose_lenders(skills.embeddings, rng)
+        scores = {name: skills.score(workers, goals, options.goals, skills.embeddings[ids]) for name, ids in lenders.items()}
+    tasks = list(goals)
+    nearest = {task: tasks[lender] for task, lender in zip(tasks, lenders["nearest"], strict=True)}
+    success = {name: entry["by_task"] for name, entry in scores.items()}
+    by_goal = {name: entry["by_goal"] for name, entry in scores.items()}
+    print_results(nearest, success, named)
+    results = {"nearest": nearest, "success": success, "by_goal": by_goal, "latent_named": named}
+    write_json(options.json, skills.about(options.seed, options.goals) | results)
 
 
 if __name__ == "__main__":

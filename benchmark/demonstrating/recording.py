@@ -1,50 +1,93 @@
-"""Plays a policy's episodes a batch at a time, until each task has its share."""
+"""Plays an agent, renders what the cameras saw if asked, and hands the episodes to the dataset."""
 
+import hashlib
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, closing
 
-import numpy as np
-
+from ..common.files import CONFIG, POLICY, Json, read_object
 from ..common.runs import GOALS_PER_TASK
+from ..common.simulator import Goals, Start, Workers
+from ..evaluating.agents import NoisyAgent, check_references
+from ..evaluating.problem import clean_refusals
+from ..evaluating.recording import Episode, Recorder, Recording
+from ..evaluating.subjects import Player, open_player
+from ..evaluating.trials import TrialRules
+from ..filming.rendering import View
+from ..filming.studio import Studio, Take
+from .dataset import Demonstration, check_dataset_id, write_dataset
+from .options import DatasetOptions
+from .shares import Shares
 
 
-def record_episodes(play: Callable, envs: Any, starts: list) -> Iterator[dict]:
-    """An episode for each start, as the fields of Minari's EpisodeBuffer. Its infos have an entry for each observation."""
-    obs, actions, rewards, successes = (np.stack(column, 1) for column in zip(*play(starts), strict=True))  # (rows, steps)
-    for row, ((task, goal, _), length) in enumerate(zip(starts, envs.steps, strict=True)):
-        is_last = np.arange(length) == length - 1
-        infos = {"task": np.full(length + 1, task.encode()), "goal": np.tile(goal, (length + 1, 1))}
-        yield {
-            "observations": np.vstack([obs[row, :length], envs.obs[row]]),
-            "actions": actions[row, :length],
-            "rewards": rewards[row, :length],
-            "terminations": is_last & envs.terminated[row],
-            "truncations": is_last & ~envs.terminated[row],
-            "infos": infos | {"success": np.append(False, successes[row, :length])},
-        }
+def provenance(player: Player, goals: Goals, options: DatasetOptions) -> Json:
+    """The dataset's metadata."""
+    problem = player.subject.problem
+    run = player.subject.run
+    made_by = options.model_dump(mode="json") | {
+        "tasks": list(goals),
+        "environment": problem.environment,
+        "goal_seed": problem.config.goal_seed if options.goal_seed is None else options.goal_seed,
+        "goal_shown": problem.shows_goal,
+    }
+    if run:
+        made_by["config"] = read_object(run / CONFIG)
+    if player.reference:
+        name = player.reference
+    elif run:
+        name = problem.config.exp_name
+        made_by["policy_sha256"] = hashlib.sha256((run / POLICY).read_bytes()).hexdigest()
+        made_by["env_steps"] = player.subject.env_steps()
+    else:
+        name = str(options.agent)
+        made_by["outside"] = problem.config.run.outside
+    return {"algorithm_name": name, "description": f"Episodes of {player.reference or run or name}", "cleanmeta": made_by}
 
 
-def fill_shares(record: Callable, goals: dict, total: int, successes_only: bool, rows: int) -> Iterator[list[dict]]:
-    """Each task walks through its goals. One that fails on all of them in a row is given up, and the others take its share."""
-    going, played, kept, failures = list(goals), Counter[str](), Counter[str](), Counter[str]()
-    while missing := Counter({task: len(range(place, total, len(going))) for place, task in enumerate(going)}) - kept:
-        tries = {task: min(max(missing[task], failures[task]), rows) for task in missing}  # more, after failures
-        numbers = [(task, played[task] + offset) for task in tries for offset in range(tries[task])][:rows]
-        starts, batch = [(task, goals[task][number % GOALS_PER_TASK], number) for task, number in numbers], []
-        for (task, _), episode in zip(numbers, record(starts), strict=True):
-            if not missing[task] or task not in going:
-                continue
-            played[task] += 1
-            failures[task] += 1
-            if episode["infos"]["success"].any() or not successes_only:
-                failures[task] = 0
-                kept[task] += 1
-                missing[task] -= 1
-                batch.append(episode)
-            elif failures[task] == GOALS_PER_TASK:
-                print(f"warning: gave up on {task}, which failed on {GOALS_PER_TASK} goals in a row", file=sys.stderr)
-                going.remove(task)
-                total -= kept[task]
-        yield batch
+def up_to_first_scored(rules: TrialRules | None) -> TrialRules | None:
+    """A trial that ends with its first scored episode."""
+    if rules is None:
+        return None
+    return TrialRules(episodes=rules["episodes"] - rules["scored"] + 1, scored=1, blind=rules["blind"])
+
+
+def play_episodes(player: Player, workers: Workers, goals: Goals, options: DatasetOptions) -> Iterator[Episode]:
+    recording = Recording(pose_every=1 if options.camera else 0, last_pose=options.episode_length)
+    recorder = Recorder(workers, up_to_first_scored(player.rules), recording)
+    agent = NoisyAgent(player.agent(workers), options.noise, options.seed)
+
+    def play(starts: list[Start]) -> list[Episode]:
+        return [trial[-1] for trial in recorder.play(agent, starts, options.episode_length)]
+
+    return Shares(goals, options.episodes, options.successes_only).fill(play)
+
+
+def with_images(episodes: Iterable[Episode], studio: Studio) -> Iterator[Demonstration]:
+    takes = (Take(episode, episode.start.task, list(episode.poses.values())) for episode in episodes)
+    for episode, frames in studio.film(takes):
+        by_camera = frames.swapaxes(0, 1)
+        yield Demonstration(episode, dict(zip(studio.view.cameras, by_camera, strict=True)))
+
+
+@clean_refusals()
+def record(options: DatasetOptions, backend: str | None) -> int:
+    """Returns the number of episodes. `backend` is OpenGL's, if there are cameras."""
+    check_dataset_id(options.dataset_id)
+    player = open_player(options, options.adaptation_episodes)
+    problem = player.subject.problem
+    goals = problem.goals(options.chosen_tasks(), options.goal_seed, options.split)
+    check_references(options.reference, list(goals))
+    if not options.noise and player.reference != "random" and options.episodes > GOALS_PER_TASK * len(goals):
+        print(f"warning: a task has {GOALS_PER_TASK} goals, so without --noise some episodes are repeats", file=sys.stderr)
+
+    with ExitStack() as cleanup:
+        workers = cleanup.enter_context(problem.workers(shows_progress=False))  # first, since these are forked
+        episodes = play_episodes(player, workers, goals, options)
+        if backend:
+            view = View(tuple(dict.fromkeys(options.camera)), options.size, shadows=options.shadows)
+            studio = cleanup.enter_context(closing(Studio(backend, view)))
+            studio.set_up(problem, goals, must_be_faithful=True)
+            demonstrations = with_images(episodes, studio)
+        else:
+            demonstrations = (Demonstration(episode, images={}) for episode in episodes)
+        return write_dataset(options.dataset_id, demonstrations, options.episodes, provenance(player, goals, options))

@@ -30,6 +30,9 @@ class Subject:
     policy: CheckedAgent | None  # None if there are only reference agents
     run: Path | None = None  # its folder, if it is a run of ours
 
+    def usual_goal_seed(self) -> int:
+        return self.problem.config.goal_seed if self.run else GOAL_SEED
+
     def env_steps(self) -> int | None:
         """Of a run's training. None while it is unfinished."""
         if self.run is None or not (self.run / RESULT).exists():
