@@ -1,8 +1,10 @@
 """MAML-TRPO's advantages, inner step and outer step, against numbers worked by hand."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
-from helpers import compile_and_count_graphs, maml
+from helpers import UNSCORED, compile_and_count_graphs, maml, train_with
 from torch import nn
 
 
@@ -19,20 +21,31 @@ class UnitGaussian(nn.Module):
 
 
 def one_pair(actions, advantages):
-    action, advantage = torch.tensor([actions, advantages], dtype=torch.float64)[:, None]
+    action = torch.tensor([actions], dtype=torch.float64)
+    advantage = torch.tensor([advantages], dtype=torch.float64)
     return maml.Batch(torch.zeros_like(action)[..., None], action[..., None], advantage, torch.ones_like(action))
 
 
-BEFORE, AFTER = one_pair([1, -1], [2, 0]), one_pair([1.1], [1])
+BEFORE = one_pair([1, -1], [2, 0])
+AFTER = one_pair([1.1], [1])
 WORKED = dict(inner_lr=0.1, max_kl=0.01, damping=1e-12, hessian_stride=1)
 
 
-def random_problem(pairs=3, **changes):
+def random_batch(pairs=3, samples=7):
+    return maml.Batch(
+        obs=torch.randn(pairs, samples, 39).double(),
+        action=torch.randn(pairs, samples, 4).double(),
+        advantage=torch.randn(pairs, samples).double(),
+        played=torch.ones(pairs, samples).double(),
+    )
+
+
+def random_problem(**changes):
     torch.manual_seed(0)
     args = maml.Args(width=5, whiten=False, hessian_stride=1, **changes)
-    shapes = (pairs, 7, 39), (pairs, 7, 4), (pairs, 7)
-    batches = [maml.Batch(*(torch.randn(shape).double() for shape in shapes), torch.ones(pairs, 7).double()) for _ in "ab"]
-    return maml.Policy(args).double(), *batches, args
+    before = random_batch()
+    after = random_batch()
+    return maml.Policy(args).double(), before, after, args
 
 
 def weights_of(policy):
@@ -41,7 +54,8 @@ def weights_of(policy):
 
 @pytest.mark.parametrize(("first_order", "slope", "step"), [(False, 0.9, 0.1571), (True, 1, 0.1414)])
 def test_the_worked_example(first_order, slope, step):
-    policy, args = UnitGaussian(), maml.Args(**WORKED, first_order=first_order)
+    policy = UnitGaussian()
+    args = maml.Args(**WORKED, first_order=first_order)
     adapted = maml.adapt(policy, maml.unadapted(policy, 1), BEFORE, args, keep_graph=True)["theta"]
     assert adapted.item() == pytest.approx(0.1)
     assert torch.autograd.grad(adapted, policy.theta)[0].item() == pytest.approx(slope)
@@ -60,17 +74,20 @@ def test_with_no_inner_step_it_is_trpo():
 
 def test_the_meta_gradient_matches_finite_differences():
     policy, before, after, args = random_problem()
-    start, direction = weights_of(policy), torch.randn_like(weights_of(policy))
+    start = weights_of(policy)
+    direction = torch.randn_like(start)
 
     def adapted_at(weights):
         maml.set_weights(policy, weights)
         return maml.adapt(policy, maml.unadapted(policy, 3), before, args, keep_graph=True)
 
     old = maml.Gaussian(*(part.detach() for part in policy(after.obs, adapted_at(start))))
-    low, high, middle = (
-        maml.outer_losses(policy, adapted_at(start + size * direction), after, old)[0].mean() for size in (-1e-6, 1e-6, 0)
-    )
-    assert (maml.flat_gradient(middle, policy) @ direction).item() == pytest.approx((high - low).item() / 2e-6, rel=1e-6)
+
+    def loss_at(distance):
+        return maml.outer_losses(policy, adapted_at(start + distance * direction), after, old).surrogate.mean()
+
+    slope = (loss_at(1e-6) - loss_at(-1e-6)).item() / 2e-6
+    assert (maml.flat_gradient(loss_at(0), policy) @ direction).item() == pytest.approx(slope, rel=1e-6)
 
 
 def test_a_pairs_inner_step_does_not_depend_on_the_other_pairs():
@@ -108,7 +125,8 @@ def test_a_time_limit_bootstraps_and_a_termination_does_not(monkeypatch, termina
     monkeypatch.setattr(maml, "linear_baseline", lambda episodes, returns, args: 0 * returns)
     args = maml.Args(episode_length=3, gamma=0.5, gae_lambda=1, bootstrap=bootstrap)
     episodes = maml.blank_episodes(1, 1, 39, args)
-    episodes.reward[:], episodes.played[:] = torch.tensor([1, 2, 99]), torch.tensor([1, 1, 0])
+    episodes.reward[:] = torch.tensor([1, 2, 99])
+    episodes.played[:] = torch.tensor([1, 1, 0])
     episodes.terminated[..., 1] = terminated
     assert maml.advantages(episodes, args).flatten().tolist() == expected
 
@@ -117,7 +135,8 @@ def test_gae_by_hand(monkeypatch):
     monkeypatch.setattr(maml, "linear_baseline", lambda episodes, returns, args: torch.tensor([[[1.0, 4]]]))
     args = maml.Args(episode_length=2, gamma=0.5, gae_lambda=0.5, bootstrap=False)
     episodes = maml.blank_episodes(1, 1, 39, args)
-    episodes.reward[:], episodes.played[:] = torch.tensor([1, 2]), 1
+    episodes.reward[:] = torch.tensor([1, 2])
+    episodes.played[:] = 1
     assert maml.advantages(episodes, args).flatten().tolist() == [2 + 0.25 * -2, -2]
 
 
@@ -138,22 +157,38 @@ def test_the_baseline_may_see_the_previous_reward_but_never_that_of_its_own_acti
     torch.manual_seed(0)
     args = maml.Args(episode_length=100, baseline_reward=sees_rewards)
     episodes = maml.blank_episodes(1, 3, 2, args)
-    episodes.reward[..., :-1], episodes.played[:] = torch.rand(3, 99), 1
+    episodes.reward[..., :-1] = torch.rand(3, 99)
+    episodes.played[:] = 1
     returns = episodes.reward.double().roll(delay, 2)
     assert torch.allclose(maml.linear_baseline(episodes, returns, args), returns, atol=0.01) == fits
+
+
+@pytest.mark.parametrize("ridge", [1e-5, 1e-15, 1e-300])
+def test_a_tiny_ridge_gives_the_least_squares_fit_even_of_repeated_inputs(ridge):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 20, 3).double()
+    inputs[0, :, 2] = inputs[0, :, 1]
+    targets = inputs @ torch.tensor([[1.0], [-2], [3]]).double()
+    torch.testing.assert_close(inputs @ maml.ridge_regression(inputs, targets, ridge), targets, atol=1e-4, rtol=0)
+
+
+def test_a_run_with_a_tiny_ridge_finishes(tmp_path):
+    assert train_with(maml, tmp_path, "--baseline-ridge", 1e-15, "--eval-every", 0)["env_steps"] == 288
 
 
 def test_advantages_are_standardised_within_each_pair():
     torch.manual_seed(0)
     args = maml.Args(episode_length=30)
     episodes = maml.blank_episodes(2, 3, 2, args)
-    episodes.reward[:], episodes.played[:] = torch.rand(2, 3, 30) * torch.tensor([1, 1000])[:, None, None], 1
+    episodes.reward[:] = torch.rand(2, 3, 30) * torch.tensor([1, 1000])[:, None, None]
+    episodes.played[:] = 1
     std, mean = torch.std_mean(maml.make_batch(episodes, args).advantage, 1, correction=0)
     assert [*std, *mean] == pytest.approx([1, 1, 0, 0], abs=1e-5)
 
 
 def test_the_outer_losses_compile_to_the_same_step(monkeypatch):
-    graphs, results = compile_and_count_graphs(monkeypatch), []
+    graphs = compile_and_count_graphs(monkeypatch)
+    results = []
     for compiled in (True, False):
         policy, before, after, args = random_problem(compile=compiled)
         maml.meta_update(policy, before, after, args, maml.accelerated(maml.outer_losses, args, torch.device("cpu")))
@@ -161,8 +196,11 @@ def test_the_outer_losses_compile_to_the_same_step(monkeypatch):
     assert len(graphs) == 1 and torch.allclose(*results)
 
 
-def test_a_round_that_cannot_fit_in_memory_is_refused(tmp_path):
-    flags = "--benchmark reach-v3 --envs-per-task 1000 --adapt-episodes 64 --width 8192 --device cpu --run-dir"
-    with pytest.raises(maml.Refusal, match="lower --envs-per-task"):
-        maml.train(maml.parse_args([*flags.split(), str(tmp_path / "run")]))
+@pytest.mark.parametrize("lowered", ["--envs-per-task", "--adapt-episodes", "--outer-episodes", "--width"])
+def test_an_update_that_cannot_fit_in_memory_is_refused_and_each_remedy_works(tmp_path, monkeypatch, lowered):
+    monkeypatch.setattr(maml.psutil, "virtual_memory", lambda: SimpleNamespace(total=400_000))
+    flags = [*UNSCORED, "--adapt-episodes", 2, "--outer-episodes", 2, "--total-timesteps", 1]
+    with pytest.raises(maml.Refusal, match=f"lower .*{lowered}"):
+        train_with(maml, tmp_path / "run", *flags)
     assert not (tmp_path / "run").exists()
+    assert train_with(maml, tmp_path / "run", *flags, lowered, 1)["env_steps"] > 0
