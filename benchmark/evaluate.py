@@ -29,7 +29,7 @@ from .evaluating.options import HORIZON, REFERENCES, AgentOptions, EpisodeCount,
 from .evaluating.overrides import read_overrides
 from .evaluating.problem import Problem, clean_refusals, task_name
 from .evaluating.scoring import OFFICIAL_GOALS, Scorer, restricted
-from .evaluating.subjects import Subject, checked, open_subject
+from .evaluating.subjects import Subject, checked, load_mean_twin, open_subject
 
 # Flags, by what they need.
 FOR_META_RL = ("protocol", "split", "finetune", "rehearse", "wipe_memory", "adaptation_episodes")
@@ -182,7 +182,8 @@ class SplitEvaluation:
         for episodes, suffix in variations(self.options):
             rules = self.problem.rules(self.options.protocol, episodes)
             if episodes == 0:
-                scores = scorer.score_unadapted(policy, rules)
+                mean_twin = load_mean_twin(self.subject, self.options.script) if name == "policy" else None
+                scores = scorer.score_unadapted(policy, rules, mean_twin)
             else:
                 scores = scorer.score_trials(policy, rules)
             if suffix:

@@ -9,31 +9,42 @@ if not __package__:
     import _checkout  # noqa: F401  # which runs this file anew, within its package
 
 import importlib.util
+import itertools
+import re
 import sys
 
 from .common.errors import UserError, command
-from .common.flags import parse_flags
+from .common.flags import flag_name, parse_flags, typed_flags
 from .filming.backend import choose_backend
 from .filming.options import USUAL_FAILURES, VideoOptions
+
+NUMBERS = re.compile(r"[-\d.,\[\] ]+")  # one, or a list
 
 
 class Options(VideoOptions):
     __doc__ = __doc__
 
 
-def with_number_of_failures(argv: list[str]) -> list[str]:
-    """--failures may come without its number."""
-    words = []
-    for word, next_word in zip(argv, [*argv[1:], ""], strict=False):
-        words.append(word)
-        if word == "--failures" and not next_word.removeprefix("-")[:1].isdigit():
-            words.append(str(USUAL_FAILURES))
+def respelled(argv: list[str]) -> list[str]:
+    """--failures may come without its number, and the run may come after --goal's numbers."""
+    start, *flags = typed_flags(argv)
+    words = start.following
+    for flag in flags:
+        numbers = list(itertools.takewhile(NUMBERS.fullmatch, flag.following))
+        others = flag.following[len(numbers) :]
+        name = flag_name(flag.word)
+        if flag.word == "--failures" and not numbers:
+            numbers = [str(USUAL_FAILURES)]
+        if name == "goal" and (numbers or "=" in flag.word):
+            words = [*others, *words, flag.word, *numbers]
+        else:
+            words += [flag.word, *numbers, *others]
     return words
 
 
 @command
 def main() -> None:
-    options = parse_flags(Options, with_number_of_failures(sys.argv[1:]))
+    options = parse_flags(Options, respelled(sys.argv[1:]))
     if options.format == "mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise UserError("--format mp4 needs ffmpeg: pip install imageio-ffmpeg")
     backend = choose_backend()

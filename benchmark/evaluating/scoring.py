@@ -31,16 +31,19 @@ class Scorer:
     def score_trials(self, agent: Any, rules: TrialRules) -> Json:
         return trials.evaluate(agent, self.envs, self.goals, self.count, self.horizon, **rules)
 
-    def score_unadapted(self, agent: CheckedAgent, rules: TrialRules) -> Json:
-        """Only the scored episodes, played both with `eval_action` and with `adapt_action`. The higher score counts."""
-        scored = rules["scored"]
-        blind = TrialRules(episodes=scored, scored=scored, blind=True)
-        mean = self.score_trials(agent, blind)
-        if rules["blind"]:
-            sampled = self.score_trials(SamplingAgent(agent), blind)
-            return strongest({"mean": mean, "sampled": sampled}) | {"protocol": mean["protocol"] + WIPED}
-        sampled = self.score_trials(agent, TrialRules(episodes=scored, scored=scored, blind=False))
-        return strongest({"sampled": sampled, "mean": mean}) | {"protocol": sampled["protocol"] + WIPED}
+    def score_unadapted(self, agent: CheckedAgent, rules: TrialRules, mean_twin: CheckedAgent | None = None) -> Json:
+        """Only the scored episodes, with mean actions and with sampled ones. The higher score counts.
+
+        An agent takes its mean in `eval_action` and samples in `adapt_action`, unless it has a twin for the mean.
+        """
+        own_rules = TrialRules(episodes=rules["scored"], scored=rules["scored"], blind=rules["blind"])
+        if mean_twin:
+            sampled = self.score_trials(agent, own_rules)
+            mean = self.score_trials(mean_twin, own_rules)
+        else:
+            sampled = self.score_trials(SamplingAgent(agent), own_rules)
+            mean = self.score_trials(agent, TrialRules(episodes=rules["scored"], scored=rules["scored"], blind=True))
+        return strongest({"mean": mean, "sampled": sampled}) | {"protocol": sampled["protocol"] + WIPED}
 
 
 def strongest(by_actions: dict[str, Json]) -> Json:

@@ -14,7 +14,7 @@ from ..common.files import RESULT, Json, read_object, script_hash
 from ..common.runs import Config, Record
 from ..common.simulator import TEST_TASKS, TRAIN_TASKS, Workers
 from .agents import ADAPTING_METHODS, CheckedAgent, blamed_on, missing_methods, reference_agent
-from .loading import execute, open_run
+from .loading import execute, load_run, open_run
 from .options import OPEN_BENCHMARKS, AgentOptions
 from .problem import Problem, task_name
 from .trials import TrialRules
@@ -38,6 +38,17 @@ class Subject:
         if self.run is None or not (self.run / RESULT).exists():
             return None
         return read_object(self.run / RESULT).get("env_steps")
+
+
+def load_mean_twin(subject: Subject, script_name: str | None) -> CheckedAgent | None:
+    """RL² samples in scored episodes too, so its mean actions take another agent. An earlier release's script has none."""
+    if subject.run is None or "eval_noise" not in subject.problem.config.settings:
+        return None
+    try:
+        twin = load_run(subject.run, script_name, mean_actions=True).agent
+    except UserError:
+        return None
+    return checked(twin, subject.problem) if twin.args.eval_noise == 0 else None
 
 
 def checked(agent: Any, problem: Problem) -> CheckedAgent:
