@@ -5,41 +5,44 @@ Never regenerate the folders in tests/released/. Beside them, scripts.tar.xz hol
 
 import importlib
 import json
+import re
 import shlex
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
 import filelock
 import mujoco
 import pytest
 import torch
-from helpers import ROOT, call, contents, read_config, read_evals
+from helpers import ROOT, TINY, call, contents, learned, read_config, read_evals, sac
+from released.archive import import_released, released_source
 
-from benchmark import report, upgrade
+from benchmark import evaluate, report, upgrade
 
 RELEASED = ROOT / "tests" / "released"
-RUNS = [run.relative_to(RELEASED).as_posix() for run in sorted(RELEASED.glob("*/*"))]
+RUNS = [result.parent.relative_to(RELEASED).as_posix() for result in sorted(RELEASED.glob("*/*/result.json"))]
+LATEST = "3ff24a3"  # its folders need no upgrade
 CATEGORICAL = "format1/mtsac_mt-categorical"
-CONTINUABLE = [name for name in RUNS if name != CATEGORICAL]
+STOPPED = "3ff24a3/sac_cw-stopped"  # in its second stage; a finished continual run cannot be extended
+CONTINUABLE = [name for name in RUNS if name not in (CATEGORICAL, "3ff24a3/sac_cw")]
+
+
+def release_and_script(name):
+    release, folder = name.split("/")
+    return release, folder.partition("-")[0]
 
 
 def todays_script(name):
-    return importlib.import_module(f"cleanmeta.{Path(name).name.removesuffix('-categorical')}")
-
-
-def released_source(name):
-    with tarfile.open(RELEASED / "scripts.tar.xz") as archive:
-        return archive.extractfile(f"{name.removesuffix('-categorical')}.py").read()
+    return importlib.import_module(f"cleanmeta.{release_and_script(name)[1]}")
 
 
 def copy_of(name, folder):
     """The folder as its release left it."""
     shutil.copytree(RELEASED / name, folder)
     if not name.startswith("format1"):
-        (folder / "script.py").write_bytes(released_source(name))
+        (folder / "script.py").write_bytes(released_source(*release_and_script(name)))
     return folder
 
 
@@ -65,21 +68,11 @@ def weights(folder):
 
 @pytest.fixture
 def released_script(tmp_path, monkeypatch):
-    def load(name):
-        path = tmp_path / "old" / f"{Path(name).name.removesuffix('-categorical')}.py"
-        path.parent.mkdir()
-        path.write_bytes(released_source(name))
-        spec = importlib.util.spec_from_file_location("released_script", path)
-        module = importlib.util.module_from_spec(spec)
-        monkeypatch.setitem(sys.modules, spec.name, module)
-        spec.loader.exec_module(module)
-        return module
-
-    return load
+    return lambda name: import_released(*release_and_script(name), tmp_path, monkeypatch)
 
 
 @pytest.mark.parametrize("name", CONTINUABLE)
-def test_an_upgraded_run_resumes_to_what_its_release_would_have_trained(tmp_path, released_script, name):
+def test_a_released_run_resumes_to_what_its_release_would_have_trained(tmp_path, released_script, name):
     if name.startswith("format1") and hasattr(mujoco.MjSpec, "delete"):
         pytest.skip("that release's own script, which gives the expected run, fails on this newer MuJoCo")
     theirs = copy_of(name, tmp_path / "theirs")
@@ -91,7 +84,8 @@ def test_an_upgraded_run_resumes_to_what_its_release_would_have_trained(tmp_path
     edit_config(stopped, total_timesteps=budget)
     (stopped / "result.json").unlink()
     (stopped / "evals.jsonl").write_text("".join(json.dumps(line) + "\n" for line in read_evals(stopped)[:-1]))
-    assert call(upgrade, tmp_path / "runs") == 0
+    if not name.startswith(LATEST):
+        assert call(upgrade, tmp_path / "runs") == 0
 
     script = todays_script(name)
     tolerance = 1e-5 if name in ("format1/te_ppo_mt50", "format2/te_ppo_mt50") else 0  # those releases rounded differently
@@ -107,6 +101,33 @@ def test_an_upgraded_run_resumes_to_what_its_release_would_have_trained(tmp_path
         assert config["run"]["code"][0]["sha256"] == original["run"].get("script_sha256")
 
 
+def test_a_stopped_continual_run_resumes_to_what_its_release_would_have_trained(tmp_path, released_script):
+    theirs = copy_of(STOPPED, tmp_path / "theirs")
+    ours = copy_of(STOPPED, tmp_path / "ours")
+    expected = resume(released_script(STOPPED), theirs)
+    result = resume(todays_script(STOPPED), ours)
+    assert learned(ours) == learned(theirs)
+    for key in ("env_steps", "return_by_task", "when_learned", "learning_curves"):
+        assert result[key] == expected[key]
+
+
+@pytest.mark.parametrize("name", [name for name in RUNS if name.startswith(LATEST)])
+def test_a_run_of_the_latest_release_scores_as_it_did_and_is_left_as_it_is(tmp_path, name):
+    folder = copy_of(name, tmp_path / "run")
+    before = contents(folder)
+    config = read_config(folder)
+    protocol = "--goals", config["final_eval_goals"], "--episode-length", config["eval_episode_length"]
+    assert call(evaluate, folder, *protocol, "--json", tmp_path / "scores.json") == 0
+    scores = json.loads((tmp_path / "scores.json").read_bytes())
+    result = read_result(folder)
+    expected = {"policy train": result["train"], "policy test": result["test"]} if "test" in result else {"policy": result}
+    for label, recorded in expected.items():
+        assert scores[label]["by_task"] == recorded["by_task"]
+        assert scores[label]["return_by_task"] == pytest.approx(recorded["return_by_task"], abs=0.011)  # they are rounded
+    assert call(upgrade, folder) == 0
+    assert before.items() <= contents(folder).items()
+
+
 def actions_of(agent):
     obs = torch.linspace(0, 0.6, 39).double().numpy()[None]
     if hasattr(agent, "adapt_action"):
@@ -119,14 +140,14 @@ def actions_of(agent):
 def test_a_released_policy_acts_as_it_did(tmp_path, released_script, name):
     folder = copy_of(name, tmp_path / "run")
     expected = actions_of(released_script(name).load_agent(folder))
-    if not name.startswith("6b67535"):  # those need no upgrade to load
+    if not name.startswith(("6b67535", LATEST)):  # those need no upgrade to load
         assert call(upgrade, folder) == 0
     assert actions_of(todays_script(name).load_agent(folder)) == expected
 
 
-@pytest.mark.parametrize("release", ["format1", "format2", "6b67535"])
+@pytest.mark.parametrize("release", ["format1", "format2", "6b67535", LATEST])
 def test_released_runs_are_reported(tmp_path, capsys, release):
-    runs = shutil.copytree(RELEASED / release, tmp_path / "runs")
+    runs = shutil.copytree(RELEASED / release, tmp_path / "runs", ignore=shutil.ignore_patterns("*-stopped"))
     if release == "format1":
         assert call(report, runs) == 2 and "upgrade.py" in capsys.readouterr().err
         assert call(upgrade, runs) == 0
@@ -172,14 +193,14 @@ def test_a_format_1_run_keeps_its_preset_and_gets_its_departures_from_todays(tmp
     assert (config["preset"], config["run"]["script"]) == ("fast", "mtsac_mt.py")
     assert {"gamma": 0.99, "focus": 4.0, "rescue": False, "actor_width": 4}.items() <= departures.items()
     assert not {"n_step", "critic", "total_timesteps", "tasks", "device"} & departures.keys()
-    resume(todays_script("mtsac_mt"), folder, "--total-timesteps", 320)
+    resume(sac, folder, "--total-timesteps", 320)
     assert (read_config(folder)["preset"], read_config(folder)["run"]["departures"]) == ("fast", departures)
 
 
 @pytest.mark.parametrize(("edit", "recorded"), [(b"", "mtsac_mt.py"), (b"# changed\n", "../mine.py")])
 def test_only_an_exact_copy_of_a_released_script_counts_as_cleanmetas(tmp_path, edit, recorded):
     folder = copy_of("format1/mtsac_mt", tmp_path / "run")
-    (tmp_path / "mine.py").write_bytes(released_source("format1/mtsac_mt") + edit)
+    (tmp_path / "mine.py").write_bytes(released_source("format1", "mtsac_mt") + edit)
     edit_config(folder, run={"script": "../mine.py"})
     assert call(upgrade, folder) == 0
     assert (read_config(folder)["run"]["script"], read_config(folder)["rescue"]) == (recorded, False)
@@ -193,6 +214,31 @@ def test_a_categorical_run_trains_on_by_the_printed_commands(tmp_path, capsys, r
     assert shlex.split(train) == ["python", "old/mtsac_mt.py", "--run-dir", str(folder)]
     assert resume(released_script("6b67535/mtsac_mt"), folder, "--total-timesteps", 880)["env_steps"] == 880
     assert read_config(folder)["critic"] == "categorical"
+
+
+def refusal_of(capsys, *flags):
+    """MT-SAC's message, which must name no file that is missing."""
+    capsys.readouterr()
+    assert call(sac, *flags, "--num-workers", 0) == 2
+    message = capsys.readouterr().err
+    assert [path for path in re.findall(r"(?<!\S)/\S+\.(?:py|json|pt)", message) if not Path(path).exists()] == []
+    return message
+
+
+@pytest.mark.parametrize("release", ["format1", "6b67535"])
+def test_an_upgraded_categorical_run_is_refused_for_its_critic(tmp_path, capsys, released_script, release):
+    folder = tmp_path / "run"
+    if release == "format1":
+        copy_of(CATEGORICAL, folder)
+    else:
+        resume(released_script("6b67535/mtsac_mt"), folder, *TINY, "--critic", "categorical", "--total-timesteps", 160)
+    assert call(upgrade, folder) == 0
+    resuming = "--run-dir", folder, "--total-timesteps", 2000
+    repeating = "--config", folder / "config.json", "--run-dir", tmp_path / "new"
+    warm_starting = *TINY, "--init-from", folder, "--run-dir", tmp_path / "new"
+    for flags in (resuming, repeating, warm_starting):
+        message = refusal_of(capsys, *flags)
+        assert "critic" in message and "upgrade.py" not in message and "task_axis" not in message
 
 
 def test_a_run_in_use_is_left_alone_and_the_others_are_upgraded(tmp_path, capsys):
