@@ -443,8 +443,8 @@ class TaskConditioned(nn.Module):
         scale = 2 if has_large_features else 1  # or they would drown the one-hot
         self.one_hots = nn.Buffer(scale * torch.eye(num_tasks), persistent=False)
 
-    def inputs(self, obs: Tensor, task: Tensor) -> Tensor:
-        return torch.cat([self.whitening(obs), self.one_hots[task]], dim=1)
+    def inputs(self, obs: Tensor, task: Tensor, *more: Tensor) -> Tensor:
+        return torch.cat([self.whitening(obs), self.one_hots[task], *more], dim=1)
 
 
 class Actor(TaskConditioned):
@@ -492,7 +492,7 @@ class Critics(TaskConditioned):
             initialise(self.nets, nn.init.xavier_normal_)
 
     def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        inputs = torch.cat([self.inputs(obs, task), action], dim=1)
+        inputs = self.inputs(obs, task, action)
         values = torch.stack([net(inputs) for net in self.nets])
         return values.float().squeeze(2)
 
@@ -638,6 +638,11 @@ def random_below(limits: Tensor, large_number: int) -> Tensor:
     return torch.randint_like(limits, large_number) % limits
 
 
+def pick(field: Tensor, slot: Tensor, step: Tensor) -> Tensor:
+    """field[slot, step], but quicker, since it copies whole rows."""
+    return field.flatten(0, 1).index_select(0, slot * field.shape[1] + step)
+
+
 class Replay(EpisodeStore[Episodes]):
     """A ring of whole episodes on the training device. Rewards are stored raw, so old and new episodes always agree.
 
@@ -652,6 +657,7 @@ class Replay(EpisodeStore[Episodes]):
         super().__init__(self.blank_episodes(1), args.buffer_size // args.episode_length, device)
         self.scaler = RewardScaler(num_tasks, args)
         self.lookahead = torch.arange(args.n_step, device=device)
+        self.lookahead_discounts = self.discount**self.lookahead
 
         # Row i of a batch is drawn from slots_by_task[row_first[i] : row_first[i] + row_count[i]].
         self.slots_by_task = torch.zeros(self.capacity, dtype=torch.long, device=device)
@@ -702,17 +708,17 @@ class Replay(EpisodeStore[Episodes]):
 
         steps = start[:, None] + self.lookahead  # (batch, n_step)
         in_window = steps < end[:, None]
-        steps = steps.clamp(max=self.length - 1)
-        rewards = self.shape_rewards(stored.reward[slot[:, None], steps], stored.success[slot[:, None], steps])
-        n_step_reward = (rewards * in_window * self.discount**self.lookahead).sum(dim=1)
-        terminated = torch.where(end == length, stored.terminated[slot], 0)
+        window = (slot[:, None], steps.clamp(max=self.length - 1))
+        rewards = self.shape_rewards(stored.reward[window], stored.success[window])
+        n_step_reward = (rewards * in_window * self.lookahead_discounts).sum(dim=1)
+        terminated = stored.terminated[slot] * (end == length)
         return Batch(
-            obs=stored.obs[slot, start],
+            obs=pick(stored.obs, slot, start),
             task=self.row_task,
             action=stored.action[slot, start],
             reward=n_step_reward * self.row_scale,
             discount=self.discount ** (end - start) * (1 - terminated),
-            next_obs=stored.obs[slot, end],
+            next_obs=pick(stored.obs, slot, end),
         )
 
 
@@ -756,9 +762,9 @@ def actor_loss(actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, 
 
 
 @torch.no_grad()
-def polyak_update(target: nn.Module, source: nn.Module, rate: float) -> None:
-    """target ← (1 - rate) target + rate source, for all parameters in one kernel."""
-    torch._foreach_lerp_(list(target.parameters()), list(source.parameters()), rate)
+def polyak_update(targets: list[Tensor], sources: list[Tensor], rate: float) -> None:
+    """target ← (1 - rate) target + rate source, for all weights in one kernel."""
+    torch._foreach_lerp_(targets, sources, rate)
 
 
 LOGGED = ["qf_loss", "qf_target", "actor_loss", "alpha_loss", "entropy"]
@@ -781,15 +787,16 @@ class SAC(nn.Module):
         self.log_alpha = nn.Parameter(torch.full((num_tasks,), math.log(args.alpha)))
         self.to(device)
 
+        self.actor_weights: list[Tensor] = list(self.actor.parameters())
+        self.critic_weights: list[Tensor] = list(self.critics.parameters())
+        self.target_weights: list[Tensor] = list(self.targets.parameters())
+        self.alpha_weights: list[Tensor] = [self.log_alpha] if args.autotune else []
+
         self.is_graphed = uses_cuda_graph(args, device)
-        adamw = functools.partial(torch.optim.AdamW, weight_decay=args.weight_decay, fused=True, capturable=self.is_graphed)
         policy_lr = torch.tensor(args.policy_lr, device=device) if self.is_graphed else args.policy_lr  # see `set_rate`
-        self.critic_optimizer = adamw(self.critics.parameters(), lr=args.q_lr)
-        self.actor_optimizer = adamw(self.actor.parameters(), lr=policy_lr)
-        self.actor_optimizer.add_param_group({"params": self.log_alpha, "weight_decay": 0})
-        self.actor_weights = list(self.actor.parameters())
-        if args.autotune:
-            self.actor_weights.append(self.log_alpha)
+        actor_groups: list[dict] = [{"params": self.actor_weights}, {"params": self.alpha_weights, "weight_decay": 0.0}]
+        self.actor_optimizer = FusedAdamW(actor_groups, lr=policy_lr, weight_decay=args.weight_decay)
+        self.critic_optimizer = FusedAdamW([{"params": self.critic_weights}], lr=args.q_lr, weight_decay=args.weight_decay)
 
         # Without --compile and --amp, these four are the plain functions.
         self.critic_loss = accelerated(scalar_critic_loss, args, device)
@@ -814,7 +821,7 @@ class SAC(nn.Module):
         batch = self.replay.sample()
         self.update_critics(batch)
         self.update_actor(batch)
-        polyak_update(self.targets, self.critics, self.args.tau)
+        polyak_update(self.target_weights, self.critic_weights, self.args.tau)
 
     def update_critics(self, batch: Batch) -> None:
         loss, target = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
@@ -827,7 +834,7 @@ class SAC(nn.Module):
         losses = self.actor_loss(self.actor, self.critics, self.log_alpha, batch, self.args.target_entropy)
         loss = losses.policy + self.actor_penalty(batch) + losses.alpha
         self.actor_optimizer.zero_grad()
-        loss.mean().backward(inputs=self.actor_weights)  # skips the critics' weight gradients
+        loss.mean().backward(inputs=self.actor_weights + self.alpha_weights)  # skips the critics' weight gradients
         self.actor_optimizer.step()
         self.note(actor_loss=losses.policy, alpha_loss=losses.alpha, entropy=losses.entropy)
 
@@ -966,6 +973,7 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
             episodes = play_episodes(run, sac, explorer)
             explorer.end_iteration(envs)
             sac.end_iteration(episodes)
+            warn_if_full_early(run, replay, added=run.num_envs)
             replay.add(episodes)
             run.log({f"steps/{name}": explorer.steps[task] for task, name in enumerate(run.task_names)})
             if sac.updates > 0:
@@ -1153,6 +1161,7 @@ class AidedSAC(SAC):
         if args.average_over > 1:  # each update shakes the actor a little, and an average cancels that
             shared_buffers = {id(buffer): buffer for buffer in self.actor.buffers()}
             self.average = copy.deepcopy(self.actor, memo=shared_buffers)
+        self.average_weights: list[Tensor] = list(self.policy().parameters())
 
     def policy(self) -> Actor:
         return self.actor if self.average is None else self.average
@@ -1179,7 +1188,7 @@ class AidedSAC(SAC):
     def update_actor(self, batch: Batch) -> None:
         super().update_actor(batch)
         if self.average is not None:
-            polyak_update(self.average, self.actor, 1 / self.args.average_over)
+            polyak_update(self.average_weights, self.actor_weights, 1 / self.args.average_over)
 
     def end_iteration(self, episodes: Episodes) -> None:
         if self.thawed == 1:  # new whitening statistics would change a frozen policy
@@ -1434,6 +1443,65 @@ def set_rate(group: dict, rate: float) -> None:
         group["lr"].fill_(rate)
     else:
         group["lr"] = rate
+
+
+# --- shared: fused AdamW ---
+class FusedAdamW:
+    """torch.optim.AdamW(fused=True, capturable=True), bit for bit, without its Python overhead. That class can replace it."""
+
+    def __init__(self, groups: list[dict], lr: float | Tensor, weight_decay: float) -> None:
+        self.param_groups = [{"lr": lr, "weight_decay": weight_decay, **group} for group in groups]
+        self.state: dict[int, Tensors] = {}  # by a weight's place among those of all groups
+
+    def zero_grad(self) -> None:
+        for group in self.param_groups:
+            for weight in group["params"]:
+                weight.grad = None
+
+    @torch.no_grad()
+    def step(self) -> None:
+        first_place = 0
+        for group in self.param_groups:
+            self._step_group(group, first_place)
+            first_place += len(group["params"])
+
+    def _step_group(self, group: dict, first_place: int) -> None:
+        weights = []
+        states = []
+        for place, weight in enumerate(group["params"], first_place):
+            if weight.grad is None:
+                continue
+            if place not in self.state:
+                zeros = torch.zeros_like(weight)
+                self.state[place] = {"step": weight.new_zeros(()), "exp_avg": zeros, "exp_avg_sq": zeros.clone()}
+            weights.append(weight)
+            states.append(self.state[place])
+        if not weights:
+            return
+        steps = [state["step"] for state in states]
+        torch._foreach_add_(steps, 1)
+        torch._fused_adamw_(
+            weights,
+            grads=[weight.grad for weight in weights],
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            max_exp_avg_sqs=[],
+            state_steps=steps,
+            lr=group["lr"],
+            beta1=0.9,
+            beta2=0.999,
+            weight_decay=group["weight_decay"],
+            eps=1e-8,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def state_dict(self) -> StateDict:
+        return {"state": self.state}
+
+    def load_state_dict(self, saved: StateDict) -> None:
+        device = self.param_groups[0]["params"][0].device
+        self.state = tree_map_only(Tensor, lambda tensor: tensor.to(device, copy=True), saved["state"])
 
 
 # --- shared: lean environment ---
@@ -1807,7 +1875,7 @@ def fingerprint(env: gymnasium.Env) -> bytes:
     plain_values = []
     for name, value in vars(env).items():
         if isinstance(value, int | float | str | ndarray | Box) and name != "fullpath":
-            plain_values.append(value)
+            plain_values.append(sys.intern(value) if type(value) is str else value)  # pickle tells equal strings apart
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(sawyer(env).model)
     return pickle.dumps([str(env), *vars(env), plain_values, inner])
 
@@ -1827,10 +1895,9 @@ def play_briefly(env: gymnasium.Env, args: Args, start: "Start") -> BriefPlay:
     return BriefPlay(target, [*first_obs, *outcome.obs], outcome.reward)
 
 
-def true_observation(env: SawyerXYZEnv) -> ndarray:
-    """Meta-World's 39 numbers for the scene as it is, with the goal shown, and as if nothing had moved."""
-    frame = SawyerXYZEnv._get_curr_obs_combined_no_goal(env)
-    return np.concatenate([frame, frame, env._get_pos_goal()])
+def true_frame(env: gymnasium.Env) -> ndarray:
+    """Meta-World's 18 numbers for the scene as it is, whatever the wrappers or a subclass show."""
+    return SawyerXYZEnv._get_curr_obs_combined_no_goal(sawyer(env))
 
 
 def agrees(seen: ndarray, expected: ndarray) -> bool:
@@ -1848,9 +1915,10 @@ def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
     seen_by_step = []
     truth_by_step = []
     for _ in range(WATCHED_STEPS):
+        previous_frame = true_frame(env)
         outcome = hold_action(env, np.zeros(ACTION_DIM, np.float32), repeat=1)
         seen_by_step.append(outcome.obs)
-        truth_by_step.append(true_observation(sawyer(env)))
+        truth_by_step.append([*true_frame(env), *previous_frame, *sawyer(env)._get_pos_goal()])
         if outcome.terminated or outcome.truncated:
             break
     seen = np.array(seen_by_step, float)  # (steps, numbers)
@@ -1891,11 +1959,12 @@ def check_env(env: gymnasium.Env, task: str, goal: ndarray, args: Args, size: in
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
     given_size = len(repeated.observations) // 2
     if given_size != size:
-        raise Refusal(f"{env} gives {given_size} numbers, but the observation_space of the first task has another size")
+        remedy = "declare that space, and give every task the same size in make_env and training_env"
+        raise Refusal(f"{env} gives {given_size} numbers, but make_env's first observation_space has {size}; {remedy}")
     if not np.isfinite([*first.observations, first.reward]).all():
         raise Refusal(f"{env} gives non-finite observations or rewards; remove the wrapper that does, or correct it")
     if first.observations != repeated.observations:
-        normaliser = "--whiten" if hasattr(args, "whiten") else "constants"
+        normaliser = "--whiten" if hasattr(args, "whiten") else "constants and --features raw"
         remedy = f"draw any noise from self.np_random, and normalise with {normaliser} in place of a wrapper's statistics"
         raise Refusal(f"observations of {env} depend on earlier episodes; {remedy}")
     check_observations(env, args, Start(task, goal, seed=0))
@@ -2625,6 +2694,16 @@ class ReplayFiles:
             for name, field in self.store.stored._asdict().items():
                 field[slots] = saved[name].to(field) if name in saved else 0  # earlier releases saved fewer fields
             self.store.count = chunk.end
+
+
+# --- shared: full buffer ---
+def warn_if_full_early(run: "Run", store: EpisodeStore, added: int) -> None:
+    """Warns once, if `added` more episodes will overwrite others before --buffer-size steps have been played."""
+    steps = run.envs.env_steps
+    if store.count <= store.capacity < store.count + added and steps <= run.args.buffer_size:
+        cause = "an episode that ends early takes the room of a whole one"
+        remedy = "to keep more, start a new run with a shorter --episode-length or a larger --buffer-size"
+        run.logger.warn(f"The replay buffer is full after {steps:,} steps, because {cause}; {remedy}.")
 
 
 # --- shared: warm start ---
