@@ -205,8 +205,8 @@ def score_on_stock_metaworld(agent, name):
 
 
 def recipe(title):
-    """The (old, new) pairs of the diff under this heading of docs/recipes.md."""
-    page = (ROOT / "docs/recipes.md").read_text(encoding="utf-8")
+    """The (old, new) pairs of the diff under this heading of docs/extending.md."""
+    page = (ROOT / "docs/extending.md").read_text(encoding="utf-8")
     diff = re.search(rf"## {title}\n.*?```diff\n(.*?)```", page, re.DOTALL)[1]
     hunks = [hunk.splitlines(keepends=True) for hunk in diff.split("@@\n")]
     return [tuple("".join(line[1:] for line in hunk if line[0] != other_side) for other_side in "+-") for hunk in hunks]

@@ -1,5 +1,7 @@
 """A GPU that is only a mark on CPU memory, with CUDA's rules about mixing devices."""
 
+from types import SimpleNamespace
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -54,3 +56,18 @@ class PretendGpu(TorchFunctionMode):
             device = CUDA if on_gpu(args[0]) else CPU
         gpu = on_gpu(tensor) if device is None else device.type == "cuda"
         return marked(tensor.to(dtype or tensor.dtype, copy=copy or gpu != on_gpu(tensor)), gpu)
+
+
+def give_pretend_gpu(monkeypatch, script):
+    """Makes the script choose the pretend GPU. Train it within `with PretendGpu()`."""
+    group = torch._C._group_tensors_by_device_and_dtype  # for optimisers and clipping; in C++, it would see only the CPU
+
+    def group_by_pretend_device(*arguments):
+        groups = group(*arguments)
+        return {(lists[0][0][0].device, dtype): lists for (_, dtype), lists in groups.items()}
+
+    monkeypatch.setattr(torch._C, "_group_tensors_by_device_and_dtype", group_by_pretend_device)
+    monkeypatch.setattr(script, "choose_device", lambda name: CUDA)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=10**10, name="GPU"))
+    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.zeros(1))
+    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)

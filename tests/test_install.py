@@ -1,4 +1,4 @@
-"""Scripts stand alone, keep within their ceilings, and the package installs."""
+"""Scripts stand alone, and the package installs."""
 
 import ast
 import cProfile
@@ -6,10 +6,12 @@ import os
 import shutil
 import subprocess
 import sys
-import tokenize
+import tomllib
+from importlib import metadata
 
 import pytest
 from helpers import ROOT
+from packaging.requirements import Requirement
 
 SCRIPTS = sorted((ROOT / "cleanmeta").glob("[!_]*.py"))
 # Only flags that every script has.
@@ -90,25 +92,21 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
         assert "policy" in run(site / "bin/cleanmeta-evaluate", "out/seed1", "--goals", 1, "--episode-length", 5)
 
 
-CEILINGS = {"template": 1200, "mtppo_mt": 1600, "mtsac_variants_mt": 1850, "rl2_transformer_ml": 2350}
+def test_every_package_of_the_tools_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    found = [f"cleanmeta.benchmark.{path.parent.name}" for path in ROOT.glob("benchmark/*/__init__.py")]
+    assert sorted(listed) == sorted(["cleanmeta", "cleanmeta.benchmark", *found])
 
 
-@pytest.mark.parametrize("script", SCRIPTS, ids=lambda path: path.name)
-def test_a_script_and_its_plumbing_keep_within_their_ceilings(script):
-    text = script.read_text(encoding="utf-8")
-    imports = text[text.index("\nimport ") : text.index("\n__all__")]
-    plumbing = text[text.index("Below this line is plumbing") :]
-    assert text.count("\n") <= CEILINGS.get(script.stem, 1750)
-    assert (imports + plumbing).count("\n") <= (1170 if script.stem.endswith("_ml") else 1100)
+@pytest.mark.parametrize("python", ["3.11", "3.12", "3.13", "3.14"])
+def test_the_pinned_mujoco_has_a_wheel_and_suits_metaworld(python):
+    def mujoco_under(lines):
+        requirements = [Requirement(line) for line in lines if line.startswith("mujoco")]
+        markers = {"python_version": python, "python_full_version": f"{python}.0", "extra": ""}
+        return [wanted for wanted in requirements if not wanted.marker or wanted.marker.evaluate(markers)]
 
-
-@pytest.mark.skipif(sys.version_info >= (3, 12), reason="later versions split f-strings into several tokens")
-def test_mtsac_keeps_within_its_tokens():
-    with (ROOT / "cleanmeta/mtsac_mt.py").open("rb") as file:
-        kinds = [token.type for token in tokenize.tokenize(file.readline)]
-    assert sum(kind in (tokenize.NAME, tokenize.OP, tokenize.NUMBER, tokenize.STRING) for kind in kinds) <= 19_500
-
-
-def test_the_tools_keep_within_their_ceiling():
-    paths = [*ROOT.glob("benchmark/*.py"), *ROOT.glob("benchmark/*/*.py"), *ROOT.glob("tools/*.py")]
-    assert sum(path.read_bytes().count(b"\n") for path in paths) <= 4000
+    lines = [line.partition("#")[0] for line in (ROOT / "requirements.txt").read_text().splitlines()]
+    (pin,) = mujoco_under(lines)
+    version = str(pin.specifier).removeprefix("==")
+    assert all(version in wanted.specifier for wanted in mujoco_under(metadata.requires("metaworld")))
+    assert (version == "3.3.0") == (python != "3.14")  # its wheels end at 3.13

@@ -12,13 +12,16 @@ from gymnasium import wrappers
 from helpers import (
     META_RL,
     UNSCORED,
+    cw,
     every_extendable_script,
     every_script,
     fixed_schedule,
     goals_of,
     learned,
+    on_each,
     read_config,
     read_evals,
+    rl2,
     train,
     train_with,
     wrap_envs,
@@ -94,8 +97,9 @@ def test_a_changed_environment_is_named_and_gives_what_a_plain_loop_on_stock_met
     goals, actions = goals_of("push-v3")[:2], np.random.default_rng(0).uniform(-1, 1, (2, 12, 4)).astype(np.float32)
     expected = np.array([plain_loop(CHANGES[name](lambda cls: cls()), goals[row], actions[row]) for row in range(2)])
     assert sac.check_problem(sac.Args(), {"push-v3": goals})["environment"].startswith("changed")
-    for workers in (1, 0):
-        with closing(sac.VectorEnv(sac.Simulator(sac.make_env, sac.training_env, sac.Args()), workers)) as envs:
+    for num_workers in (1, 0):
+        with closing(sac.Workers(sac.Simulator(sac.make_env, sac.training_env, sac.Args()), num_workers)) as workers:
+            envs = sac.VectorEnv(workers)
             envs.start([("push-v3", goal, 0) for goal in goals], 12)
             for step in range(12):
                 envs.step_async(actions[:, step])
@@ -107,7 +111,7 @@ def test_a_class_that_replaces_metaworlds_or_is_patched_takes_effect_and_is_name
     monkeypatch.setattr(StockReach, "compute_reward", lambda *_: (-1.0, 1.0, 0.0))
     for task in ("push-v3", "reach-v3"):
         env, goals = sac.lean_env(task), goals_of(task)
-        sac.start_episode(env, sac.Args(), task, goals[0], 0)
+        sac.start_episode(env, sac.Args(), sac.Start(task, goals[0], 0))
         assert env.step(np.zeros(4, np.float32))[1] == pytest.approx(-1, abs=0.2)
         assert sac.check_problem(sac.Args(), {task: goals})["environment"]
 
@@ -136,7 +140,7 @@ def test_training_env_is_for_training_only(script, tmp_path, monkeypatch):
     wrap_envs(monkeypatch, script, lambda env: wrappers.TransformReward(env, lambda _: 1.0))
     wrap_envs(monkeypatch, script, lambda env: wrappers.TransformReward(env, lambda _: 0.25), "training_env")
     logged = []
-    monkeypatch.setattr(script.Run, "write_metrics", lambda run, row: logged.append(row.get("charts/episodic_return")))
+    monkeypatch.setattr(script.Logger, "write", lambda _, metrics, step: logged.append(metrics.get("charts/episodic_return")))
     assert train_with(script, tmp_path, *BRIEF, "--episode-length", 12)["return"] == 12 and 3 in logged
     assert read_config(tmp_path)["run"]["training_environment"].count("TransformReward") == 2
 
@@ -197,11 +201,16 @@ UNSCORABLE = {
     "no success": (NoSuccess, r'info\["success"\]'),
     "undeclared size": (lambda env: observed(env, lambda obs: np.append(obs, 0)), "gives 40 numbers"),
     "dict": (lambda env: wrappers.TimeAwareObservation(wrappers.TimeLimit(env, 99), flatten=False), "in a Box"),
+    "shifted": (lambda env: observed(env, lambda obs: np.roll(obs, 3)), "--features raw"),
     "nothing": (lambda env: None, "must give a Meta-World task"),
+    "actions from 0 to 1": (lambda env: wrappers.RescaleAction(env, 0, 1), "policies act from -1 to 1"),
+    "actions up to 10": (lambda env: wrappers.RescaleAction(env, -10, 10), "policies act from -1 to 1"),
+    "pixels": (lambda env: observed(env, lambda obs: np.resize(obs, 64) * 0 + 128, 64), "--features raw|same size"),
+    "numbers first": (lambda env: observed(env, lambda obs: np.append([1, 2, 3], obs), 42), "--features raw|same size"),
 }
 
 
-@every_script
+@on_each([sac, rl2, cw])  # the check is one shared block, which meets three kinds of benchmark
 @pytest.mark.parametrize("builder", ["make_env", "training_env"])
 @pytest.mark.parametrize("name", UNSCORABLE)
 def test_what_cannot_give_a_true_score_is_refused_before_anything_is_written(script, tmp_path, monkeypatch, name, builder):
@@ -212,6 +221,83 @@ def test_what_cannot_give_a_true_score_is_refused_before_anything_is_written(scr
             script, tmp_path / "run", "--tasks", "reach-v3", *(["--test-tasks", "push-v3"] if script in META_RL else [])
         )
     assert not (tmp_path / "run").exists()
+
+
+def check(monkeypatch, wrapper, task="push-v3", **settings):
+    wrap_envs(monkeypatch, sac, wrapper)
+    return sac.check_problem(sac.Args(tasks=(task,), **settings), {task: goals_of(task)})
+
+
+class Noisy(gymnasium.ObservationWrapper):
+    def __init__(self, env, std):
+        super().__init__(env)
+        self.std = std
+
+    def observation(self, obs):
+        return obs + self.np_random.normal(0, self.std, obs.shape)
+
+
+HARMLESS = {
+    "slight noise": lambda env: Noisy(env, 0.005),
+    "heavy noise": lambda env: Noisy(env, 0.3),
+    "float32": lambda env: wrappers.DtypeObservation(env, np.float32),
+    "flattened": wrappers.FlattenObservation,
+    "time appended": lambda env: wrappers.TimeAwareObservation(wrappers.TimeLimit(env, 99)),
+    "delayed": lambda env: wrappers.DelayObservation(env, 1),
+    "clipped actions": wrappers.ClipAction,
+    "sticky actions": lambda env: wrappers.StickyAction(env, 0.25),
+    "rescaled and back": lambda env: wrappers.RescaleAction(wrappers.RescaleAction(env, 0, 1), -1, 1),
+    "skipped frames": lambda env: wrappers.MaxAndSkipObservation(env, 2),
+    "clipped rewards": lambda env: wrappers.ClipReward(env, 0, 1),
+    "statistics": wrappers.RecordEpisodeStatistics,
+    "order enforced": wrappers.OrderEnforcing,
+    "rounded": lambda env: observed(env, lambda obs: obs.round(2)),
+}
+ANOTHER_LAYOUT = {
+    "in centimetres": lambda env: observed(env, lambda obs: 100 * obs),
+    "reversed": lambda env: observed(env, lambda obs: obs[::-1]),
+    "goal first": lambda env: observed(env, lambda obs: np.roll(obs, 3)),
+    "goal from the hand": lambda env: observed(env, lambda obs: np.append(obs[:36], obs[36:] - obs[:3])),
+    "squashed": lambda env: observed(env, np.tanh),
+    "standardised": lambda env: observed(env, lambda obs: (obs - 0.3) / 0.2),
+    "as an image": lambda env: wrappers.ReshapeObservation(observed(env, lambda obs: np.resize(obs[3:], 64), 64), (8, 8)),
+}
+OTHER_ACTIONS = {
+    "one axis": lambda env: wrappers.RescaleAction(env, np.float32([-1, -1, -1, 0]), np.float32([1, 1, 1, 1])),
+    "half": lambda env: wrappers.RescaleAction(env, -0.5, 0.5),
+    "discrete": lambda env: wrappers.TransformAction(env, lambda action: action - 1, gymnasium.spaces.MultiDiscrete([3] * 4)),
+    "whole numbers": lambda env: wrappers.TransformAction(env, np.float32, gymnasium.spaces.Box(-1, 1, (4,), int)),
+}
+
+
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_wrapper_that_keeps_the_layout_passes(monkeypatch, name):
+    assert check(monkeypatch, HARMLESS[name])["environment"].startswith("changed")
+
+
+@pytest.mark.parametrize("name", ANOTHER_LAYOUT)
+def test_another_layout_passes_only_with_raw_features(monkeypatch, name):
+    assert check(monkeypatch, ANOTHER_LAYOUT[name], features="raw")["environment"]
+    with pytest.raises(sac.Refusal, match="--features raw"):
+        check(monkeypatch, gymnasium.Wrapper)
+
+
+@pytest.mark.parametrize("name", OTHER_ACTIONS)
+def test_any_other_action_space_is_refused(monkeypatch, name):
+    with pytest.raises(sac.Refusal, match="policies act from -1 to 1"):
+        check(monkeypatch, OTHER_ACTIONS[name])
+
+
+@pytest.mark.parametrize("features", ["relative", "raw"])
+def test_a_goal_that_is_clipped_to_copied_bounds_is_shown_or_refused(monkeypatch, features):
+    def clipped(env):
+        env = wrappers.DtypeObservation(env, np.float32)
+        low, high = env.observation_space.low.copy(), env.observation_space.high.copy()
+        return observed(env, lambda obs: obs.clip(low, high))
+
+    assert check(monkeypatch, clipped, "reach-v3", features=features)["environment"]
+    with pytest.raises(sac.Refusal, match="blanks the goal.*lean_env"):
+        check(monkeypatch, lambda _: clipped(StockReach()), "reach-v3", features=features)
 
 
 def test_metaworlds_own_gym_id_is_refused(tmp_path, monkeypatch):
@@ -281,7 +367,7 @@ def test_clipping_to_the_observation_space_keeps_the_goal(build):
 
     goal = goals_of("reach-v3")[0]
     env = sac.build_env(make_env, "reach-v3", sac.Args())
-    assert np.array_equal(sac.start_episode(env, sac.Args(), "reach-v3", goal, 0)[36:], goal[3:])
+    assert np.array_equal(sac.start_episode(env, sac.Args(), sac.Start("reach-v3", goal, 0))[36:], goal[3:])
 
 
 @every_script
@@ -311,7 +397,7 @@ def test_a_task_of_any_name(script, tmp_path, monkeypatch):
     flags = "--total-timesteps 96 --envs-per-task 2 --episode-length 24 --final-eval-goals 1 --eval-episode-length 2"
     args = script.parse_args(["--benchmark", "Far Reach", "--run-dir", str(tmp_path), "--device", "cpu", *flags.split()])
     assert list(script.train(args)["by_task"]) == ["Far Reach"] and script.load_agent(tmp_path)
-    assert script.goals_by_split(args)["train"]["Far Reach"][:, 4].min() >= 0.88
+    assert script.goals_by_split(args).train["Far Reach"][:, 4].min() >= 0.88
 
 
 @pytest.mark.parametrize(("train_goals", "distinct", "known"), [("3", 3, 3), ("fresh", 40, 0)])

@@ -31,7 +31,7 @@ def test_a_refused_extension_touches_nothing(run, monkeypatch, flags):
 def test_a_raised_budget_can_be_lowered_again(run, finished, monkeypatch):
     result = train(run)
     with monkeypatch.context() as patch, pytest.raises(SystemExit):
-        patch.setattr(sac.Learner, "update", lambda self: sac.signal.raise_signal(sac.signal.SIGTERM))
+        patch.setattr(sac.SAC, "update", lambda self: sac.signal.raise_signal(sac.signal.SIGTERM))
         train(run, "--total-timesteps", "1e12")
     assert train(run)["return_by_task"] == result["return_by_task"]
     assert learned(run) == learned(finished)
@@ -46,7 +46,7 @@ def test_a_users_files_among_the_replay_stay(run):
     assert len(list((run / "replay").iterdir())) == 4
 
 
-@pytest.mark.parametrize("name", sac.RUN_FILES)
+@pytest.mark.parametrize("name", [*sac.RESULT_FILES, sac.CHECKPOINT])
 def test_a_file_in_a_folder_that_is_not_a_run_stays(tmp_path, name):
     (tmp_path / name).write_text("{}")
     with pytest.raises(sac.Refusal, match=name):
@@ -107,14 +107,14 @@ def test_default_folders_are_distinct_and_flat(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("flags", ["--total-timesteps 1e9", "--total-timesteps 1e9 --final-eval-goals 1"])
 def test_an_interrupted_extension_keeps_the_finished_result_and_its_policy(run, finished, monkeypatch, flags):
-    update = sac.Learner.update
+    update = sac.SAC.update
 
     def update_then_interrupt(learner):
         update(learner)
         if learner.updates > 100:
             sac.signal.raise_signal(sac.signal.SIGINT)
 
-    monkeypatch.setattr(sac.Learner, "update", update_then_interrupt)
+    monkeypatch.setattr(sac.SAC, "update", update_then_interrupt)
     with pytest.raises(SystemExit):
         train(run, *flags.split())
     (kept,) = run.glob("finished-800-*")
@@ -133,7 +133,7 @@ def test_scoring_again_on_other_goals_keeps_the_first_result(run, finished):
 
 def test_a_run_that_died_before_its_first_checkpoint_keeps_its_settings(finished, tmp_path, monkeypatch):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(sac.Learner, "update", lambda _: 1 / 0)
+        patch.setattr(sac.SAC, "update", lambda _: 1 / 0)
         train(tmp_path)
     sac.train(sac.parse_args(["--run-dir", str(tmp_path)]))
     assert learned(tmp_path) == learned(finished) and read_config(tmp_path)["tasks"] == ["reach-v3", "push-v3"]

@@ -4,12 +4,11 @@ import multiprocessing
 import os
 import subprocess
 import sys
-from types import SimpleNamespace
 
 import pytest
 import torch
 from helpers import ROOT, TINY, every_extendable_script, learned, sac, train, train_with
-from pretend_gpu import CUDA, PretendGpu, on_gpu, tensors
+from pretend_gpu import CUDA, PretendGpu, give_pretend_gpu, on_gpu, tensors
 
 
 def test_the_pretend_gpu_catches_what_cuda_would():
@@ -37,12 +36,9 @@ def test_training_resuming_and_evaluating_mix_no_devices_and_save_for_the_cpu(sc
         )
         keep(run, replay, **parts)
 
-    monkeypatch.setattr(script, "choose_device", lambda name: CUDA)
+    give_pretend_gpu(monkeypatch, script)
     monkeypatch.setattr(script, "save_tensors", lambda path, content: (saved.extend(tensors(content)), save(path, content)))
     monkeypatch.setattr(script.Run, "keep", record_devices)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: SimpleNamespace(total_memory=10**10, name="GPU"))
-    monkeypatch.setattr(torch.cuda, "get_rng_state", lambda device: torch.zeros(1))
-    monkeypatch.setattr(torch.cuda, "set_rng_state", lambda state, device: None)
     with PretendGpu():
         for budget in (1, 160):
             result = train_with(script, tmp_path, *preset, "--total-timesteps", budget)

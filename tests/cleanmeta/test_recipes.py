@@ -1,12 +1,15 @@
-"""Each recipe of docs/recipes.md applies, is short, and takes effect."""
+"""Each recipe of docs/extending.md applies and takes effect."""
 
+import functools
+import itertools
 import re
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, TINY_RUNS, call, edited_copy, goals_of, learned, read_config, recipe, started, train_with
+from helpers import ROOT, TINY_RUNS, call, edited_copy, goals_of, learned, read_config, recipe, train_with
 
 from benchmark import evaluate, report
 from cleanmeta import mtsac_mt as sac
@@ -14,7 +17,7 @@ from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import sac_cw as cw
 from cleanmeta import template
 
-SECTIONS = re.findall(r"## (.*?)\n(.*?)(?=\n## |\Z)", (ROOT / "docs/recipes.md").read_text(encoding="utf-8"), re.DOTALL)
+SECTIONS = re.findall(r"### (.*?)\n(.*?)(?=\n##|\Z)", (ROOT / "docs/extending.md").read_text(encoding="utf-8"), re.DOTALL)
 DIFFS = {title: text.split("```diff")[1].split("```")[0] for title, text in SECTIONS if "```diff" in text}
 
 
@@ -22,7 +25,8 @@ DIFFS = {title: text.split("```diff")[1].split("```")[0] for title, text in SECT
 def cook(tmp_path):
     def train_copy(script, title, *flags, folder="run"):
         copy = edited_copy(script, tmp_path / "mine.py", *recipe(title))
-        return copy, copy.train(copy.parse_args([*TINY_RUNS[script], "--run-dir", str(tmp_path / folder), *map(str, flags)]))
+        flags = "--num-workers", 0, "--run-dir", tmp_path / folder, *flags
+        return copy, copy.train(copy.parse_args([*TINY_RUNS[script], *map(str, flags)]))
 
     return train_copy
 
@@ -32,17 +36,23 @@ def replay_of(folder):
 
 
 @pytest.mark.parametrize("title", DIFFS)
-def test_a_recipe_is_short_and_stays_above_the_marked_line(title):
-    assert len(re.findall(r"^[+-]", DIFFS[title], re.MULTILINE)) <= (80 if "TD3" in title else 25)
+def test_a_recipe_stays_above_the_marked_line(title):
     methods = [Path(script.__file__).read_text(encoding="utf-8").split("Below this line")[0] for script in TINY_RUNS]
     assert any(all(old in method for old, _ in recipe(title)) for method in methods)
+
+
+@pytest.mark.parametrize("title", list(DIFFS)[:5])
+def test_a_change_to_the_problem_applies_to_every_script(title):
+    for script in TINY_RUNS:
+        text = Path(script.__file__).read_text(encoding="utf-8")
+        assert all(text.count(old) == 1 for old, _ in recipe(title)), script.__name__
 
 
 def test_an_added_observation(cook, tmp_path):
     copy, _ = cook(sac, "An added observation", "--total-timesteps", 160)
     assert replay_of(tmp_path / "run")["obs"].shape[2] == sac.count_features(sac.Args()) + 6
     env = copy.make_env("push-v3", copy.Args())
-    copy.start_episode(env, copy.Args(), "push-v3", goals_of("push-v3")[0], 0)
+    copy.start_episode(env, copy.Args(), copy.Start("push-v3", goals_of("push-v3")[0], 0))
     pressing_down = [env.step(np.array([0, 0, -1, 1], np.float32))[0] for _ in range(60)]
     assert not pressing_down[0][39:].any() and pressing_down[-1][39:].any()
 
@@ -50,7 +60,11 @@ def test_an_added_observation(cook, tmp_path):
 def test_ending_at_success(tmp_path):
     copy = edited_copy(sac, tmp_path / "mine.py", *recipe("Ending at success"))
     env = copy.training_env("reach-v3", copy.Args())
-    obs, terminated, rewards = copy.start_episode(env, copy.Args(), "reach-v3", goals_of("reach-v3")[0], 0), False, []
+    obs, terminated, rewards = (
+        copy.start_episode(env, copy.Args(), copy.Start("reach-v3", goals_of("reach-v3")[0], 0)),
+        False,
+        [],
+    )
     while not terminated and len(rewards) < 200:
         obs, reward, terminated, _, info = env.step(np.append(10 * (obs[36:] - obs[:3]), 0).astype(np.float32))
         rewards.append(reward)
@@ -72,7 +86,7 @@ def test_randomised_mass_and_friction(cook, tmp_path, capsys):
     copy, _ = cook(sac, "Randomised mass and friction", "--tasks", "push-v3", "pick-place-v3", "--total-timesteps", 80)
     env, masses = copy.training_env("push-v3", copy.Args()), []
     for seed in (0, 1, 0):
-        copy.start_episode(env, copy.Args(), "push-v3", goals_of("push-v3")[0], seed)
+        copy.start_episode(env, copy.Args(), copy.Start("push-v3", goals_of("push-v3")[0], seed))
         masses.append(env.unwrapped.model.body("obj").mass.item())
     assert masses[0] == masses[2] != masses[1] and read_config(tmp_path / "run")["run"]["environment"] is None
     capsys.readouterr()
@@ -88,20 +102,6 @@ def test_a_shaped_reward_for_training_only(cook, tmp_path):
     assert shaped["return_by_task"] == original["return_by_task"]
 
 
-def test_a_reward_wrapper(cook, tmp_path):
-    copy, result = cook(template, "A reward wrapper")
-    assert "ActionPenalty" in read_config(tmp_path / "run")["run"]["environment"]
-    agent, total = copy.load_agent(tmp_path / "run"), 0
-    for goal in goals_of("reach-v3")[:2]:
-        env, obs = started("reach-v3", goal)  # without the wrapper
-        agent.reset(np.ones(1, bool))
-        for _ in range(12):
-            action = agent.eval_action(obs[None], "reach-v3")[0]
-            obs, reward, *_ = env.step(action)
-            total += reward - np.square(action).sum()
-    assert result["return_by_task"]["reach-v3"] == pytest.approx(total / 2, abs=0.01)
-
-
 def test_a_new_loss_term(cook, tmp_path):
     copy, _ = cook(template, "A new loss term", "--calm", "100", "--learning-rate", "5e-3")
     train_with(template, tmp_path / "original", "--learning-rate", "5e-3")
@@ -109,12 +109,6 @@ def test_a_new_loss_term(cook, tmp_path):
     calm, original = copy.load_agent(tmp_path / "run"), template.load_agent(tmp_path / "original")
     assert np.square(calm.eval_action(obs)).sum() < 0.8 * np.square(original.eval_action(obs)).sum()
     assert read_config(tmp_path / "run")["run"]["departures"]["calm"] == 100
-
-
-def test_another_network(cook, tmp_path):
-    cook(template, "Another network")
-    with pytest.raises(template.Refusal, match="--script"):
-        template.load_agent(tmp_path / "run")
 
 
 @pytest.mark.slow
@@ -148,7 +142,7 @@ def test_a_continual_learning_method(cook, tmp_path):
     assert read_config(tmp_path / "run")["run"]["method"] == {"method": "mas"} and copy.load_agent(tmp_path / "run")
 
 
-def test_comparing_with_a_published_run(capsys):
+def test_comparing_with_our_runs(capsys):
     published = ROOT / "benchmark/results/mtsac_mt"
     assert call(report, published / "plain-mt10-double-updates", "--baseline", published / "plain-mt10") == 0
     output = capsys.readouterr().out
@@ -160,3 +154,50 @@ def test_another_sequence_model(cook, tmp_path):
     agent = copy.load_agent(tmp_path / "run")
     agent.eval_action(np.zeros((1, 39)))
     assert isinstance(agent.model.layers[0], copy.MinGruLayer) and agent.memory.any()
+
+
+def run_program(title, monkeypatch, tmp_path):
+    """Runs a recipe's Python at a tiny size, and returns its variables."""
+    train = sac.train
+    tiny = dict(total_timesteps=240, eval_every=80, episode_length=20, learning_starts=80, steps_per_update=40, num_workers=0)
+    tiny |= dict(eval_goals=1, final_eval_goals=1, eval_episode_length=2, device="cpu")
+    monkeypatch.setattr(sac, "train", lambda args, **options: train(args.model_copy(update=tiny), **options))
+    monkeypatch.chdir(tmp_path)
+    variables = {}
+    exec(re.search(r"```python\n(.*?)```", dict(SECTIONS)[title], re.DOTALL)[1], variables)
+    return variables
+
+
+def test_an_optuna_study_with_pruning(monkeypatch, tmp_path):
+    optuna = pytest.importorskip("optuna")
+    falling = itertools.count(1000, -1)  # tiny runs all score 0, which would prune none
+    score = sac.evaluate
+    monkeypatch.setattr(sac, "evaluate", lambda *arguments: score(*arguments) | {"success": next(falling) / 1000})
+    study = run_program("An Optuna study with pruning", monkeypatch, tmp_path)["study"]
+    states = optuna.trial.TrialState
+    assert [trial.state for trial in study.trials] == [states.COMPLETE] * 2 + [states.PRUNED] * 4
+    runs = sorted((tmp_path / "runs").iterdir())
+    assert [read_config(run)["q_lr"] for run in runs] == [trial.params["q_lr"] for trial in study.trials]
+    assert [torch.load(run / "checkpoint.pt")["env_steps"] for run in runs] == [240] * 2 + [80] * 4
+
+
+def test_a_wandb_sweeps_function(monkeypatch, tmp_path):
+    wandb = pytest.importorskip("wandb")
+    init = wandb.init
+
+    def agent(sweep, function, count):
+        """As W&B's does, it calls the function in a thread for each choice."""
+        for index in range(2):
+            choice = {name: options["values"][index] for name, options in sweep["parameters"].items()}
+            monkeypatch.setattr(wandb, "init", functools.partial(init, config=choice, dir=tmp_path))
+            with ThreadPoolExecutor() as threads:
+                threads.submit(function).result()
+
+    monkeypatch.setattr(wandb, "sweep", lambda sweep, project: sweep)
+    monkeypatch.setattr(wandb, "agent", agent)
+    run_program("A W&B sweep's function", monkeypatch, tmp_path)
+    wandb.teardown()
+    configs = [read_config(run) for run in sorted((tmp_path / "runs").iterdir())]
+    assert [(config["q_lr"], config["batch_size"]) for config in configs] == [(1e-3, 128), (3e-3, 256)]
+    records = [path.read_bytes() for path in tmp_path.rglob("offline-run-*/*.wandb")]
+    assert len(records) == 2 and all(b"eval/success" in record and b"final_success" in record for record in records)

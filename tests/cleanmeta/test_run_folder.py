@@ -11,6 +11,7 @@ import signal
 import subprocess
 import sys
 import termios
+from unittest.mock import Mock
 
 import gymnasium
 import numpy as np
@@ -21,8 +22,10 @@ from helpers import (
     SCRIPT,
     TINY,
     UNSCORED,
+    call,
     contents,
     every_extendable_script,
+    every_script,
     fixed_schedule,
     learned,
     read_config,
@@ -247,8 +250,26 @@ def test_replay_chunks_are_written_once_and_dropped_when_stale(tmp_path, monkeyp
     written, write = [], sac.write_atomically
     monkeypatch.setattr(sac, "write_atomically", lambda path, content: (written.append(path), write(path, content)))
     train(tmp_path, "--checkpoint-seconds", 0)
-    assert [path.name for path in written if path.parent.name == "replay"] == [f"{i}-{i + 4}.pt" for i in range(0, 40, 4)]
-    assert sorted(path.name for path in (tmp_path / "replay").iterdir()) == [f"{i}-{i + 4}.pt" for i in range(20, 40, 4)]
+
+    def episodes_in(paths):
+        return sorted(tuple(map(int, path.name.split("-")[:2])) for path in paths if path.parent.name == "replay")
+
+    assert episodes_in(written) == [(first, first + 4) for first in range(0, 40, 4)]
+    assert episodes_in(tmp_path.glob("replay/*")) == [(first, first + 4) for first in range(20, 40, 4)]
+
+
+def test_a_copy_that_relabels_stored_rewards_resumes_exactly(tmp_path, monkeypatch):
+    store = sac.EpisodeStore.store
+
+    def relabel_and_store(replay, episodes):
+        replay.stored.reward[: replay.count] += 1
+        store(replay, episodes)
+
+    monkeypatch.setattr(sac.EpisodeStore, "store", relabel_and_store)
+    train(tmp_path / "stopped", "--total-timesteps", 320, "--checkpoint-seconds", 0)
+    for name in ("stopped", "whole"):
+        train(tmp_path / name)
+    assert learned(tmp_path / "stopped") == learned(tmp_path / "whole")
 
 
 @pytest.mark.parametrize("failing", ["*-*.pt", "policy.pt", "checkpoint.pt", "result.json"])
@@ -278,7 +299,8 @@ def test_a_log_that_cannot_grow_ends_the_run_with_the_cause(tmp_path):
 
 def test_a_non_finite_loss_keeps_the_last_checkpoint(run, monkeypatch):
     before = (run / "checkpoint.pt").read_bytes()
-    monkeypatch.setattr(sac.Replay, "reward_scales", lambda self: torch.full((2,), np.nan))
+    sample = sac.Replay.sample
+    monkeypatch.setattr(sac.Replay, "sample", lambda self: sample(self)._replace(reward=torch.tensor(np.nan)))
     with pytest.raises(FloatingPointError, match="non-finite"):
         train(run, *LONG, "--checkpoint-seconds", 0)
     assert (run / "checkpoint.pt").read_bytes() == before
@@ -290,6 +312,64 @@ def test_tracking_offline(tmp_path):
     assert process.wait(120) == 0, process.stdout.read()
     record = next(tmp_path.glob("wandb/offline-run-*/*.wandb")).read_bytes()
     assert all(text in record for text in (b"a-project", b"mt-custom__mtsac_mt", b"global_step", b"eval/success"))
+
+
+@pytest.mark.slow
+def test_a_tracked_run_stops_quietly_at_a_signal(tmp_path):
+    process = start(tmp_path, "--track", "--total-timesteps", "1e7")
+    wait_for(has_evaluated(tmp_path))
+    process.terminate()
+    output = process.communicate(timeout=120)[0]
+    assert process.returncode == 143 and "Traceback" not in output and "To resume" in output
+
+
+def test_ctrl_c_while_a_run_is_set_up_exits_quietly(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(sac, "make_env", lambda task, args: signal.raise_signal(signal.SIGINT))
+    assert call(sac, "--benchmark", "mt50", "--run-dir", tmp_path / "run") == 130
+    assert capsys.readouterr().err == "" and not (tmp_path / "run").exists()
+
+
+def test_little_address_space_gives_a_run_or_one_line(tmp_path):
+    def limit_memory():
+        resource.setrlimit(resource.RLIMIT_AS, (2_000_000 * 1024,) * 2)
+
+    process = start(tmp_path, "--tasks", "reach-v3", "--envs-per-task", 40, "--buffer-size", 800, preexec_fn=limit_memory)
+    output = process.communicate(timeout=120)[0]
+    if "Traceback" in output and "main()" not in output:
+        pytest.skip("this build of PyTorch cannot be imported in 2 GB")
+    assert "Traceback" not in output
+    assert process.returncode == 0 or (process.returncode == 2 and "out of memory" in output)
+
+
+@pytest.mark.parametrize(("granted", "workers"), [("2", 1), ("1", 0), ("", 15)])
+def test_the_default_workers_fit_the_cores_that_slurm_grants(tmp_path, monkeypatch, granted, workers):
+    monkeypatch.setattr(sac.joblib, "cpu_count", lambda: 64)
+    monkeypatch.setenv("SLURM_CPUS_PER_TASK", granted)
+    monkeypatch.setattr(sac, "Workers", Mock(side_effect=InterruptedError))
+    with pytest.raises(InterruptedError):
+        sac.train(sac.Args(benchmark="reach-v3", envs_per_task=20, run_dir=str(tmp_path)))
+    assert sac.Workers.call_args.args[1] == workers
+
+
+@every_script
+def test_save_every_keeps_policies_that_load_as_runs_and_changes_no_learning(script, tmp_path):
+    train_with(script, tmp_path / "plain", *UNSCORED)
+    train_with(script, tmp_path / "saved", *UNSCORED, "--save-every", 80)
+    assert learned(tmp_path / "saved") == learned(tmp_path / "plain")
+    kept = sorted((tmp_path / "saved").glob("step-*"), key=lambda folder: int(folder.name.removeprefix("step-")))
+    results = [json.loads((folder / "result.json").read_text()) for folder in kept]
+    assert len(kept) >= 2 and [folder.name for folder in kept] == [f"step-{result['env_steps']}" for result in results]
+    for result in results:
+        assert {task: np.mean(goals) for task, goals in result["by_goal"].items()} == pytest.approx(result["by_task"])
+    assert script.load_agent(kept[0])
+    assert (kept[0] / "policy.pt").read_bytes() != (tmp_path / "saved/policy.pt").read_bytes()
+
+
+def test_a_kept_policy_is_that_of_a_run_with_that_budget(tmp_path):
+    train(tmp_path / "long", "--save-every", 320)
+    train(tmp_path / "short", "--total-timesteps", 320)
+    kept, final = (torch.load(tmp_path / folder / "policy.pt") for folder in ("long/step-320", "short"))
+    torch.testing.assert_close(kept, final, atol=0, rtol=0)
 
 
 @pytest.mark.slow

@@ -3,8 +3,11 @@
 import json
 import re
 import sys
+from unittest.mock import Mock
 
+import mujoco
 import pytest
+import torch
 from helpers import TINY, edited_copy, every_script, read_config
 
 from cleanmeta import mtsac_mt as sac
@@ -116,6 +119,43 @@ def test_running_out_of_memory_is_named(refusal, monkeypatch):
     assert "allocate memory" in refusal()
 
 
+@pytest.mark.parametrize(
+    "error",
+    [torch.OutOfMemoryError("CUDA out of memory"), mujoco.FatalError("Could not allocate memory"), MemoryError()],
+    ids=["cuda", "mujoco", "python"],
+)
+def test_any_lack_of_memory_gets_one_line(refusal, monkeypatch, error):
+    monkeypatch.setattr(sac, "train", Mock(side_effect=error))
+    assert re.fullmatch("error: out of memory.*smaller sizes.*\n", refusal())
+
+
+def test_another_cuda_error_keeps_its_traceback(monkeypatch):
+    monkeypatch.setattr(sys, "argv", ["mtsac_mt.py"])
+    monkeypatch.setattr(sac, "train", Mock(side_effect=RuntimeError("CUDA error: device-side assert triggered")))
+    with pytest.raises(RuntimeError, match="device-side assert"):
+        sac.main()
+
+
+@every_script
+def test_every_spelling_of_a_switch_means_what_it_says(script):
+    switches = [name for name, default in script.Args() if isinstance(default, bool)]
+    meanings = {"--{}=true": True, "--{} False": False, "--no-{}=true": False, "--no-{} True": False, "--no-{}=false": True}
+    for spelling, meaning in meanings.items():
+        words = " ".join(spelling.format(name.replace("_", "-")) for name in switches).split()
+        args = dict(script.parse_args(words))
+        assert {name: args[name] for name in switches} == dict.fromkeys(switches, meaning), spelling
+
+
+@every_script
+def test_help_describes_every_flag_and_gives_the_limits(script, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        script.parse_args(["--help"])
+    text = capsys.readouterr().out
+    assert all(script.flag(name) in text for name in script.Args.model_fields)
+    assert re.search(r"^Above 0, up to 500: .*--eval-episode-length", text, re.MULTILINE)
+    assert "the training seed" in text
+
+
 def test_a_preset_named_in_python_takes_effect_and_what_is_given_overrides_it():
     args = sac.Args(preset="reference", features="relative")
     args.tau = 0.05
@@ -135,7 +175,9 @@ def test_reference_preset(benchmark, tasks, steps):
         ("--benchmark reach-v2", "did you mean 'reach-v3'"),
         ("--tasks push-v3 reach-v2", "did you mean 'reach-v3'"),
         ("--benchmark Meta-World/MT10", "did you mean 'mt10'"),
-        ("--benchmark ml10", "this script has mt10, mt25, mt50"),
+        ("--benchmark ml10", "a meta-RL benchmark's, and this script has mt10, mt25, mt50\n"),
+        ("--benchmark ML45", "a meta-RL benchmark's, and this script has mt10, mt25, mt50\n"),
+        ("--benchmark cw10", "a continual RL benchmark's, and this script has mt10, mt25, mt50\n"),
         ("--benchmark mt1", "list all the tasks in --tasks"),
         ("--tasks push-v3 push-v3", "each of them once"),
         ("--benchmark reach-v3 --tasks push-v3", "list all the tasks"),
@@ -151,8 +193,8 @@ def test_reference_preset(benchmark, tasks, steps):
         ("--device cuda:99", "is missing"),
         ("--device gpu", "auto|cpu|cuda"),
         ("--tasks reach-v3 --buffer-size 1e13", "lower --buffer-size"),
-        ("--tasks reach-v3 --buffer-size 10", "one round"),
-        ("--tasks reach-v3 push-v3 --batch-size 1", "a row for each task"),
+        ("--tasks reach-v3 --buffer-size 10", "--buffer-size"),
+        ("--tasks reach-v3 push-v3 --batch-size 1", "--batch-size"),
         ("--autotune=maybe", "valid boolean"),
         ("--env-id reach-v3", "--env-id"),
         ("--config /no/such/file.json", "cannot read"),
@@ -166,7 +208,8 @@ def test_bad_flags(refusal, line, message):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"gama": 0.9}, "--gama 0.9: Extra inputs"),
+        ({"gama": 0.9}, "c.json, there is no setting 'gama'; did you mean 'gamma'?"),
+        ({"total_timestep": 5}, "c.json, there is no setting 'total_timestep'; did you mean 'total_timesteps'?"),
         ({"amp": "perhaps"}, "--amp"),
         ({"tasks": "reach-v3"}, "valid tuple"),
         ({"tasks": [3]}, "valid string"),

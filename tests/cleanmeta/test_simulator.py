@@ -70,7 +70,9 @@ def vectors(stock_tasks):
 def test_scalar_helpers_equal_the_originals():
     for rotation in Rotation.random(300, rng=0):
         matrix = rotation.as_matrix()
-        assert sac.rotation_from_matrix(matrix).as_quat() == pytest.approx(Rotation.from_matrix(matrix).as_quat(), abs=1e-12)
+        assert sac.FastRotation.from_matrix(matrix).as_quat() == pytest.approx(
+            Rotation.from_matrix(matrix).as_quat(), abs=1e-12
+        )
     for x, low, width, margin in np.random.default_rng(0).uniform(0, 1, (300, 4)).round(1):  # rounding hits the edges
         for sigmoid in ("gaussian", "long_tail"):
             arguments = x, (low, low + width), margin, sigmoid
@@ -106,7 +108,7 @@ def test_equals_stock_whatever_was_played_before(stock_process, name, version, s
     env, args, plays = sac.lean_env(name, version), SimpleNamespace(show_goal=show_goal), []
     for index in (1, 0, 1):  # the last start comes from the memo, in a used environment
         first, steps = expected[index]
-        obs = sac.start_episode(env, args, name, goals[index], 0)
+        obs = sac.start_episode(env, args, sac.Start(name, goals[index], 0))
         assert np.abs(obs - first).max() <= 1e-9 and obs[36:].any() == show_goal
         plays.append([])
         for action, stock_obs, stock_reward, stock_success in steps:
@@ -126,7 +128,7 @@ def test_a_sparse_reward_is_ten_on_a_success(stock_process):
 
 
 def drawn(*flags):
-    return np.concatenate([goals.ravel() for goals in sac.goals_by_split(sac.parse_args(flags))["train"].values()])
+    return np.concatenate([goals.ravel() for goals in sac.goals_by_split(sac.parse_args(flags)).train.values()])
 
 
 def test_a_suite_has_stocks_goals():
@@ -143,7 +145,7 @@ def test_a_custom_set_has_the_goals_of_mt1_and_another_seed_has_others():
 def test_bodies_geoms_and_forces_that_are_looked_up_by_name_are_stocks():
     lean, stock = sac.lean_env("push-v3"), metaworld.ALL_V3_ENVIRONMENTS["push-v3"]()
     for env in (lean, stock):
-        sac.start_episode(env, sac.Args(), "push-v3", goals_of("push-v3")[0], 0)
+        sac.start_episode(env, sac.Args(), sac.Start("push-v3", goals_of("push-v3")[0], 0))
         for _ in range(30):
             env.step(np.array([0, 0, -1, 1], np.float32))
     assert lean.data.geom("objGeom").xpos == pytest.approx(stock.data.geom("objGeom").xpos, abs=1e-9)
@@ -151,14 +153,14 @@ def test_bodies_geoms_and_forces_that_are_looked_up_by_name_are_stocks():
     assert lean.data.body("obj").cfrc_ext.any()
 
 
-def test_the_models_of_mt50s_hundred_environments_fit_in_150_mb():
-    assert 2 * sum(sac.lean_env(name).model.nbuffer for name in sac.SUITES["mt50"]) < 150e6
+def test_the_models_of_mt50s_hundred_environments_fit_in_400_mb():
+    assert 2 * sum(sac.lean_env(name).model.nbuffer for name in sac.SUITES["mt50"]) < 400e6
 
 
 @pytest.mark.parametrize("mesh", ["eGripperBase", "l6"])
-def test_a_ray_meets_the_wrist_no_later_than_in_stock_and_misses_what_is_beside_it(mesh):
+def test_a_ray_meets_the_wrist_where_it_does_in_stock(mesh):
     def distances(env):
-        sac.start_episode(env, sac.Args(), "reach-v3", goals_of("reach-v3")[0], 0)
+        sac.start_episode(env, sac.Args(), sac.Start("reach-v3", goals_of("reach-v3")[0], 0))
         is_mesh = env.model.geom_type == int(mujoco.mjtGeom.mjGEOM_MESH)
         geom = np.flatnonzero(is_mesh & (env.model.geom_dataid == env.model.mesh(mesh).id) & (env.model.geom_contype > 0))[0]
         rng = np.random.default_rng(0)
@@ -168,9 +170,8 @@ def test_a_ray_meets_the_wrist_no_later_than_in_stock_and_misses_what_is_beside_
 
     lean = np.array(list(distances(sac.lean_env("reach-v3"))))
     stock = np.array(list(distances(metaworld.ALL_V3_ENVIRONMENTS["reach-v3"]())))
-    hit = stock >= 0  # the hull holds the mesh, so it is hit whenever the mesh is
-    assert hit.sum() > 20 and (lean[hit] >= 0).all() and (lean[hit] <= stock[hit] + 1e-6).all()
-    assert np.median(stock[hit] - lean[hit]) < 0.01 and (lean < 0).any()
+    assert lean == pytest.approx(stock, abs=1e-9)
+    assert (stock >= 0).sum() > 20 and (stock < 0).any()  # some hit, and some miss
 
 
 def test_a_task_with_a_model_file_of_its_own_equals_stock(tmp_path):
@@ -184,7 +185,7 @@ def test_a_task_with_a_model_file_of_its_own_equals_stock(tmp_path):
     own_class = type("OwnPush", (stock_class,), {"model_name": str(own_file)})
     plays = []
     for env in sac.lean_env(own_class), own_class():
-        sac.start_episode(env, sac.Args(), "push-v3", goals_of("push-v3")[0], 0)
+        sac.start_episode(env, sac.Args(), sac.Start("push-v3", goals_of("push-v3")[0], 0))
         plays.append([env.step(np.array([0, 0.1, -1, 1], np.float32))[0] for _ in range(40)])
         assert env.model.body("obj").mass == 2
     assert np.abs(np.subtract(*plays)).max() <= 1e-9

@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import gymnasium
 import numpy as np
@@ -15,13 +15,16 @@ from cleanmeta import template
 GOALS = {name: goals_of(name, 0) for name in ["reach-v3", "push-v3", "bin-picking-v3"]}
 
 
-def vector_env(workers=0, make_env=template.make_env):
-    return closing(template.VectorEnv(template.Simulator(make_env, make_env, template.Args()), workers))
+@contextmanager
+def vector_env(num_workers=0, make_env=template.make_env, caller_learns=False):
+    simulator = template.Simulator(make_env, make_env, template.Args())
+    with closing(template.Workers(simulator, num_workers, caller_learns)) as workers:
+        yield template.VectorEnv(workers)
 
 
-def play(workers):
+def play(workers, caller_learns=False):
     rng, history = np.random.default_rng(0), []
-    with vector_env(workers) as envs:
+    with vector_env(workers, caller_learns=caller_learns) as envs:
         for rows in (7, 2, 5):
             starts = [(task, GOALS[task][rng.integers(4)], 0) for task in rng.choice(list(GOALS), rows)]
             history.append(envs.start(starts, horizon=11, repeat=2))
@@ -33,9 +36,10 @@ def play(workers):
     return np.concatenate([part.ravel() for part in history])
 
 
-@pytest.mark.parametrize("workers", [1, 3])  # some of the latter get no row
-def test_outcome_does_not_depend_on_who_steps(workers):
-    assert np.array_equal(play(workers), play(0))
+@pytest.mark.parametrize("caller_learns", [False, True])
+@pytest.mark.parametrize("workers", [1, 3])  # some of the latter get no environment
+def test_outcome_does_not_depend_on_who_steps(workers, caller_learns):
+    assert np.array_equal(play(workers, caller_learns), play(0))
 
 
 def test_a_held_action_equals_single_steps():
@@ -53,8 +57,8 @@ def test_a_held_action_equals_single_steps():
 
 @pytest.mark.parametrize("index", [0, -1])
 def test_a_dead_worker_is_named(index):
-    with vector_env(1) as envs:
-        worker = list(envs.workers.values())[index]
+    with vector_env(2) as envs:
+        worker = list(envs.workers.processes.values())[index]
         os.kill(worker.pid, signal.SIGKILL)
         with pytest.raises(ChildProcessError, match=f"worker {worker.pid} died"):
             envs.start([("reach-v3", GOALS["reach-v3"][0], 0)] * 2, 1)
@@ -94,6 +98,7 @@ def test_one_goal_of_five_scores_a_fifth_at_any_number_of_environments(monkeypat
 def test_stopping_solved_episodes_changes_neither_success_nor_return():
     scores = scripted_scores({"reach-v3": GOALS["reach-v3"][[0, 1, 1, 1, 1, 0, 0, 1]]}, 8, 7)
     assert (scores["success"], scores["return"]) == (3 / 8, 14)
+    assert scores["by_goal"] == {"reach-v3": [1, 0, 0, 0, 0, 1, 1, 0]}
 
 
 @pytest.mark.parametrize(("horizon", "success"), [(2, 0), (3, 1), (9, 1)])

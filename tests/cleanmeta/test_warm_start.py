@@ -11,18 +11,18 @@ from helpers import (
     TINY,
     UNSCORED,
     edited_copy,
-    every_extendable_script,
     fixed_schedule,
     goals_of,
     learned,
-    maml,
+    on_each,
+    ppo,
     read_config,
     started,
     train,
     train_with,
 )
 
-from cleanmeta import mtppo_mt, template
+from cleanmeta import mtppo_mt
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import rl2_transformer_ml as rl2
@@ -37,19 +37,16 @@ def actions(script, folder, task):
     return agent.eval_action(OBS) if script in META_RL else agent.eval_action(OBS, task)
 
 
-@every_extendable_script
+@on_each([sac, variants, mtppo_mt, ppo, rl2])
 def test_a_warm_start_keeps_its_old_tasks_in_any_order_then_learns_and_resumes_exactly(script, tmp_path):
     parent, whole = tmp_path / "parent", tmp_path / "whole"
-    train_with(script, parent, "--total-timesteps", 240, *UNSCORED, *(["--no-whiten"] if script is maml else []))
-    flags = [*OTHER_TASKS, "--init-from", parent, "--seed", 2, *UNSCORED]
-    standing_still = {template: ["--learning-rate", 1e-12], maml: ["--max-kl", 1e-18]}  # these have no frozen rounds
-    flags += standing_still.get(script, ["--frozen-rounds", 2])
-    flags += fixed_schedule(script)
+    train_with(script, parent, "--total-timesteps", 240, *UNSCORED)
+    flags = [*OTHER_TASKS, "--init-from", parent, "--seed", 2, "--frozen-rounds", 2, *UNSCORED, *fixed_schedule(script)]
     train_with(script, tmp_path / "child", *flags, "--total-timesteps", 300)
     for task in ("reach-v3", "push-v3"):
         assert np.allclose(actions(script, tmp_path / "child", task), actions(script, parent, task), atol=1e-6)
     train_with(script, whole, *flags, "--total-timesteps", 700)
-    assert script in standing_still or not np.allclose(actions(script, whole, "push-v3"), actions(script, parent, "push-v3"))
+    assert not np.allclose(actions(script, whole, "push-v3"), actions(script, parent, "push-v3"))
 
     record = read_config(parent)["run"]
     shutil.rmtree(parent)
@@ -66,7 +63,7 @@ def test_sizes_come_from_the_parent_and_others_are_refused_by_name(finished, tmp
         "--actor-width is 16 in .*, and 32 here": [finished, "--actor-width", 32],
         "--features is relative in .*, and raw here": [finished, "--preset", "plain"],
         "cannot read .*config.json": [finished.parent],
-        "does not reproduce the policy": [PUBLISHED / "te_ppo_mt50/mt10/seed1"],
+        "options that this script lacks.*the script that trained it": [PUBLISHED / "te_ppo_mt50/mt10/seed1"],
     }
     for message, flags in refusals.items():
         with pytest.raises(sac.Refusal, match=message):
@@ -112,9 +109,9 @@ def test_the_anchor_holds_the_parents_tasks_alone(script, tmp_path, monkeypatch)
     drifts, weights, schedule = [], [], script.warm_start_schedule
 
     def stronger(*arguments, **named):
-        thawed, anchors = schedule(*arguments, **named)
-        weights.append(anchors)
-        return thawed, 100 * anchors
+        usual = schedule(*arguments, **named)
+        weights.append(usual.anchor_weights)
+        return usual._replace(anchor_weights=100 * usual.anchor_weights)
 
     monkeypatch.setattr(script, "warm_start_schedule", stronger)
     for rounds in ("0", "2"):
@@ -135,7 +132,7 @@ def test_the_critics_and_each_tasks_figures_follow_a_reordering(tmp_path, script
     for tasks in (["reach-v3", "push-v3"], ["push-v3", "reach-v3"]):
         args = script.parse_args(["--init-from", str(tmp_path / "parent"), "--tasks", *tasks])
         task, obs = torch.tensor([tasks.index("reach-v3"), tasks.index("push-v3")]), torch.tensor(OBS).float()
-        learner = script.Learner(2, args, script.Replay(2, args, torch.device("cpu")), torch.device("cpu"))
+        learner = script.SAC(2, args, script.Replay(2, args, torch.device("cpu")), torch.device("cpu"))
         networks = {"actor": learner.actor, "critics": learner.critics, "tasks": {"log_alpha": torch.zeros(2)}}
         script.inherit(networks, args)
         obs = obs[:2] if script is sac else obs[:2, None]
