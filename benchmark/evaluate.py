@@ -257,7 +257,7 @@ def main() -> None:
     subject = open_subject(options)
     problem = subject.problem
     if not problem.is_meta_rl:
-        refuse_any(options, FOR_META_RL, "and the like are for meta-RL, not multi-task; leave them out")
+        refuse_any(options, FOR_META_RL, "is for meta-RL, and this problem is multi-task; leave it out")
     if subject.policy is None and not options.reference:
         options.reference = REFERENCES
     if settings:

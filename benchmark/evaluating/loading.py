@@ -129,6 +129,10 @@ def load_run(folder: Path, script_name: str | None, **options: Any) -> Loaded:
 def open_run(folder: Path, script_name: str | None) -> tuple[Problem, Any]:
     """A run's problem and its agent."""
     config = read_config(folder)
+    if config.run.outside is not None:
+        raise UserError(
+            f"{folder} holds an outside agent's scores, and no policy; play that agent with --agent and --benchmark"
+        )
     loaded = load_run(folder, script_name)
     print(f"Loaded {folder} with {loaded.path}", file=sys.stderr)
     return problem_of(config, loaded, folder, is_named=bool(script_name)), loaded.agent

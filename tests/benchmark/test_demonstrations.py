@@ -1,6 +1,7 @@
-"""benchmark/demonstrations.py, and the docs' behaviour cloning."""
+"""benchmark/demonstrations.py, and the recipes of docs/data.md."""
 
 import pickle
+import shlex
 import shutil
 from collections import Counter
 
@@ -9,14 +10,16 @@ import metaworld
 import numpy as np
 import pytest
 from helpers import ROOT, call, contents, read_config, train, train_meta_rl
+from playing import MT10, agent_file, code_blocks
 
 from benchmark import demonstrations
-from benchmark.demonstrating.recording import fill_shares
+from benchmark.demonstrating.shares import Shares
+from benchmark.evaluating.recording import Episode
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import rl2_transformer_ml as rl2
+from cleanmeta import template
 
 minari = pytest.importorskip("minari")
-MT10 = ROOT / "benchmark/results/mtsac_mt/mt10/seed1"
 
 
 @pytest.fixture(autouse=True)
@@ -93,17 +96,18 @@ def test_episodes_have_the_size_and_the_ends_of_make_env(tmp_path, monkeypatch, 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_successes_fill_equal_shares_and_a_hopeless_task_passes_its_share_on(seed, capsys):
-    wanted, goals = 7 + 60 * seed, dict.fromkeys("abcd", range(50))
+    wanted = 7 + 60 * seed
+    goals = dict.fromkeys("abcd", range(50))
     solvable = dict(zip(goals, np.random.default_rng(seed).random((4, 50)) < [[1], [0], [0.3], [0.8]], strict=True))
 
     def play(starts):
-        return [{"task": task, "goal": goal, "infos": {"success": solvable[task][goal]}} for task, goal, _ in starts]
+        return [Episode(start, [], solved_at=1 if solvable[start.task][start.goal] else None) for start in starts]
 
-    kept = sum(fill_shares(play, goals, wanted, successes_only=True, rows=16), [])
-    counts = Counter(episode["task"] for episode in kept)
+    kept = [episode.start for episode in Shares(goals, wanted, successes_only=True).fill(play)]
+    counts = Counter(start.task for start in kept)
     assert counts.total() == wanted and np.ptp([counts[task] for task in "acd"]) <= 1
     assert capsys.readouterr().err == "warning: gave up on b, which failed on 50 goals in a row\n"
-    played = [episode["goal"] for episode in kept if episode["task"] == "c"]
+    played = [start.goal for start in kept if start.task == "c"]
     assert played == np.resize(np.flatnonzero(solvable["c"]), len(played)).tolist()
 
 
@@ -114,14 +118,16 @@ def test_with_no_success_nothing_is_left(finished, datasets, capsys):
 
 
 def test_an_interruption_leaves_nothing_and_a_rerun_clears_what_a_kill_left(finished, datasets, tmp_path):
+    fill = Shares.fill
+
     def interrupted(*arguments):
-        yield next(fill_shares(*arguments))
+        yield from fill(*arguments)
         shutil.copytree(datasets, tmp_path / "killed")
         assert call(demonstrations, finished, "--dataset-id", "test-v0") == 2  # it is being recorded
         raise KeyboardInterrupt
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(demonstrations, "fill_shares", interrupted)
+        patch.setattr(Shares, "fill", interrupted)
         assert call(demonstrations, finished, "--dataset-id", "test-v0", "--episode-length", 2) == 130
     assert list(datasets.iterdir()) == [] and any((tmp_path / "killed").rglob("*.hdf5"))
     shutil.copytree(tmp_path / "killed", datasets, dirs_exist_ok=True)
@@ -156,9 +162,57 @@ def test_bad_input_is_refused_and_nothing_is_lost(finished, datasets, capsys, fl
     assert list(contents(datasets).values()) == [b"mine"]
 
 
+@pytest.mark.parametrize(("benchmark", "show_goal"), [("push-v3", True), ("ml1 --tasks push-v3 --split test", False)])
+def test_the_expert_is_recorded_with_the_benchmarks_observations(benchmark, show_goal):
+    dataset, labels = record("--agent=expert", f"--benchmark {benchmark} --episodes 2 --episode-length 100")
+    assert_replays_in_stock_metaworld(dataset[1], labels[1], show_goal)
+    assert all(about["success"] for about in labels) and dataset.storage.metadata["algorithm_name"] == "expert"
+
+
+def test_the_random_agent_follows_its_seed():
+    flags = "--benchmark reach-v3 --episodes 1 --episode-length 50 --seed"
+    datasets = [record("--agent=random", f"{flags} {seed}", f"random-v{number}")[0] for number, seed in enumerate([1, 1, 2])]
+    first, again, other = (dataset[0].actions for dataset in datasets)
+    assert np.array_equal(first, again) and not np.array_equal(first, other) and 0.5 < first.std() < 0.65
+
+
+def test_an_outside_meta_rl_agent_gives_its_first_scored_episode(tmp_path):
+    counts_episodes = """
+class Mine(Learner):
+    def init(self):
+        self.seen = 0
+
+    def step(self, timestep):
+        self.seen += timestep.truncated[0]
+
+    def eval_action(self, obs):
+        return np.full((len(obs), 4), self.seen / 16)
+"""
+    agent = f"--agent={agent_file(tmp_path, counts_episodes)}"
+    flags = "--benchmark reach-v3 --episodes 2 --episode-length 3"
+    official, _ = record(agent, flags)
+    early, _ = record(agent, flags + " --adaptation-episodes 2", "early-v0")
+    assert (official[1].actions == 10 / 16).all() and (early[1].actions == 2 / 16).all()
+    assert official.storage.metadata["cleanmeta"]["outside"]["file"] == str(tmp_path / "mine.py")
+
+
 def test_the_documented_behaviour_cloning_solves_its_task():
-    section = (ROOT / "docs/reuse.md").read_text(encoding="utf-8").partition("### Behaviour cloning")[2]
-    run, *flags = section.split("```bash\n")[1].split("```")[0].replace("\\\n", "").split()[2:]
+    command, program = code_blocks("data.md", "Behaviour cloning")
+    run, *flags = command.replace("\\\n", "").split()[2:]
     assert call(demonstrations, ROOT / run, *flags) == 0
-    exec(section.split("```python\n")[1].split("```")[0], names := {})
+    names = {}
+    exec(program, names)
     assert names["solved"] >= 8
+
+
+@pytest.mark.slow
+def test_the_documented_datasets_rise_in_quality(tmp_path, monkeypatch):
+    command, program = code_blocks("data.md", "Datasets of mixed quality")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "benchmark").symlink_to(ROOT / "benchmark")
+    template.train(template.parse_args(shlex.split(command)[2:]))
+    names = {}
+    exec(program, names)
+    qualities = "random", "medium", "mixed", "expert"
+    returns = [np.mean([episode.rewards.sum() for episode in names[quality]]) for quality in qualities]
+    assert returns == sorted(returns) and len(names["mixed"]) == 100

@@ -9,8 +9,8 @@ import torch
 from helpers import ROOT, call, goals_of, read_config, train_with
 
 from benchmark import embeddings, transfer
-from benchmark.latents.search import LatentSearch
-from benchmark.latents.skills import Skills
+from benchmark.evaluating.skills import Skills
+from benchmark.transfer import LatentSearch
 from cleanmeta import te_ppo_mt50 as ppo
 
 MT10 = ROOT / "benchmark/results/te_ppo_mt50/mt10/seed1"
@@ -40,14 +40,14 @@ def test_the_search_gets_nearer_to_a_noisy_peak_than_any_embedding(seed, units):
     peak, search = known[:2].mean(0), LatentSearch(known, rng)
     for _ in range(60):
         latent = search.propose()
-        search.tried.append((latent, np.exp(-np.linalg.norm(latent - peak) / units) + 0.01 * rng.normal()))
+        search.observe(latent, np.exp(-np.linalg.norm(latent - peak) / units) + 0.01 * rng.normal())
     assert np.linalg.norm(search.best() - peak) < np.linalg.norm(known - peak, axis=1).min()
 
 
 def test_the_search_copes_with_one_embedding_and_no_reward():
     search = LatentSearch(np.ones((1, 4)), np.random.default_rng(0))
     for _ in range(3):
-        search.tried.append((search.propose(), 0.0))
+        search.observe(search.propose(), 0.0)
     assert search.best().tolist() == [1] * 4
 
 
@@ -61,9 +61,9 @@ def test_a_task_is_not_its_own_neighbour_even_at_the_same_place(finished, tmp_pa
 def test_transfer_plays_its_budget_on_other_goals_and_scores_what_it_found(finished, tmp_path, monkeypatch, capsys):
     played, play = [], Skills.play
 
-    def watched(skills, envs, goals, goal, latents):
+    def watched(skills, workers, goals, goal, latents):
         played.append((goals["faucet-open-v3"][goal].tolist(), latents[0].tolist()))
-        return play(skills, envs, goals, goal, latents)
+        return play(skills, workers, goals, goal, latents)
 
     monkeypatch.setattr(Skills, "play", watched)
     for _ in range(2):  # the second replaces the file of the first
@@ -86,6 +86,7 @@ def test_an_ancestors_task_is_no_transfer(finished, tmp_path, capsys):
 def test_the_controls_of_a_published_run(tmp_path):
     assert call(embeddings, MT10, "--goals", 1, "--episode-length", 120, "--json", tmp_path / "c") == 0
     figures = json.loads((tmp_path / "c").read_bytes())
+    assert figures["by_goal"]["own"] == {task: [rate] for task, rate in figures["success"]["own"].items()}
     assert sum(figures["success"]["own"].values()) >= 9 > sum(figures["success"]["random"].values())
     named = figures["latent_named"]
     assert named["own_scene_first_frame"] >= 0.6 > named["any_scene_first_frame"]

@@ -5,7 +5,7 @@ import shutil
 import tarfile
 
 import pytest
-from helpers import ROOT, TINY, call, edited_copy, read_config, train
+from helpers import ROOT, TINY, call, edited_copy, imported, read_config, train
 
 from benchmark import evaluate, upgrade
 from cleanmeta import mtsac_mt as sac
@@ -30,6 +30,15 @@ def score(tmp_path):
         return scores.get("policy") or scores["policy test"]
 
     return run
+
+
+def runs_of(release):
+    return [f"{release}/{run.name}" for run in sorted((RELEASED / release).iterdir())]
+
+
+def released_source(name):
+    with tarfile.open(RELEASED / "scripts.tar.xz") as archive:
+        return archive.extractfile(f"{name.removesuffix('-categorical')}.py").read()
 
 
 def record_script(run, script):
@@ -81,13 +90,36 @@ def test_a_make_env_that_was_set_from_outside_the_script_is_not_dropped(score, t
 
 
 @needs_released_mujoco
-@pytest.mark.parametrize("name", [run.name for run in (RELEASED / "6b67535").iterdir()])
-def test_a_run_of_the_last_release_repeats_its_score_with_todays_script_and_with_its_own(score, tmp_path, name):
-    run = shutil.copytree(RELEASED / "6b67535" / name, tmp_path / "run")
-    with tarfile.open(RELEASED / "scripts.tar.xz") as archive:
-        (run / "script.py").write_bytes(archive.extractfile(f"6b67535/{name}.py").read())
+@pytest.mark.parametrize("name", [*runs_of("6b67535"), *runs_of("3ff24a3"), "format2/mtsac_mt", "format2/rl2_transformer_ml"])
+def test_an_earlier_releases_run_repeats_its_score_with_todays_script_and_with_its_own(score, tmp_path, name):
+    run = shutil.copytree(RELEASED / name, tmp_path / "run")
+    (run / "script.py").write_bytes(released_source(name))
+    assert call(upgrade, run) == 0
     scores = score(run)
-    assert scores["return"] == logged_return(run) and scores == score(run, "--script", run / "script.py")
+    assert scores["return_by_task"] == json.loads((run / "result.json").read_bytes())["return_by_task"]
+    assert scores["settings"] == {} and scores == score(run, "--script", run / "script.py")
+
+
+@needs_released_mujoco
+def test_an_upgraded_run_with_a_changed_make_env_is_scored_by_following_the_advice(score, tmp_path, capsys):
+    source = released_source("6b67535/rl2_transformer_ml").decode()
+    changed = source.replace(LEAN, "return gymnasium.wrappers.TransformReward(lean_env(task), lambda reward: reward + 1)")
+    script = imported(changed, tmp_path / "my_rl2.py")
+    run = tmp_path / "run"
+    settings = RELEASED / "6b67535/rl2_transformer_ml/config.json"
+    script.train(script.parse_args(["--config", str(settings), "--run-dir", str(run), "--num-workers", "0"]))
+    assert call(upgrade, run) == 0
+    assert score(run) == 2 and f"--script {run / 'script.py'}" in capsys.readouterr().err
+    scores = score(run, "--script", run / "script.py")
+    assert (scores["return"], scores["settings"]) == (logged_return(run), {})
+
+
+def test_a_runs_own_script_that_fails_is_not_advised_again(score, finished, tmp_path, capsys):
+    run = shutil.copytree(finished, tmp_path / "run")
+    (run / "config.json").write_text(json.dumps(read_config(run) | {"actor_width": 8}))
+    assert score(run, "--script", run / "script.py") == 2
+    message = capsys.readouterr().err
+    assert "does not reproduce" in message and "--script" not in message
 
 
 @needs_released_mujoco
@@ -98,6 +130,8 @@ def test_a_format_1_run_is_scored_once_upgraded_unless_unknown_code_trained_it(s
     assert call(upgrade, run) == 0 and score(run)["return"] == logged_return(run)
     record_script(run, "../mine.py")  # and it stored no actions, by which other code would be noticed
     assert score(run) == 2 and "--script FILE" in capsys.readouterr().err
+    (tmp_path / "mine.py").write_bytes(released_source(f"format1/{name}"))
+    assert score(run, "--script", tmp_path / "mine.py")["return"] == logged_return(run)
 
 
 @pytest.fixture(scope="module")
