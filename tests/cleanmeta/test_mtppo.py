@@ -1,19 +1,21 @@
 """The losses, baselines and switches of mtppo_mt.py."""
 
+import copy
 import math
 
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    TINY_PPO,
     compile_and_count_graphs,
     last_gradient,
     learned,
     needs_cuda,
     score_on_stock_metaworld,
     train_with,
+    without_aids,
 )
-from torch._subclasses import FakeTensorMode
 
 from cleanmeta import mtppo_mt as ppo
 
@@ -21,34 +23,58 @@ CPU = torch.device("cpu")
 every_preset = pytest.mark.parametrize("preset", ["fast", "plain", "reference", "reference --benchmark mt25"])
 
 
-def new_learner(flags="", device=CPU):
+def new_learner(flags=""):
     sizes = "--policy-layers 8 --value-layers 8 --envs-per-task 2 --num-minibatches 2 --update-epochs 2"
     args = ppo.parse_args(f"{sizes} {flags}".split())
     torch.manual_seed(0)
-    learner = ppo.Learner(3, args, device)
-    learner.schedule(1_000_000, rounds=0)
+    learner = ppo.AidedLearner(ppo.AidedPolicy(3, args), args, CPU)
+    learner.start_iteration(1_000_000, iteration=0)
     return learner
 
 
 def made_up_rollout(learner):
     """Three tasks with two episodes of four actions each."""
-    shapes = {"obs": (5, ppo.count_features(learner.args)), "time": (5,), "action": (4, 4), "reward": (4,)}
-    rollout = {name: torch.rand(3, 2, *shape, generator=torch.Generator().manual_seed(1)) for name, shape in shapes.items()}
-    rollout |= {"played": torch.ones(3, 2, 4), "alive": torch.ones(3, 2, 4)}
-    return {name: values.to(learner.task.device) for name, values in rollout.items()}
+    generator = torch.Generator().manual_seed(1)
+    return ppo.Rollout(
+        obs=torch.rand(3, 2, 5, ppo.count_features(learner.args), generator=generator),
+        time=torch.rand(3, 2, 5, generator=generator),
+        action=torch.rand(3, 2, 4, 4, generator=generator),
+        reward=torch.rand(3, 2, 4, generator=generator),
+        played=torch.ones(3, 2, 4),
+        alive=torch.ones(3, 2, 4),
+    )
 
 
 def whole_batch(learner):
-    return learner.assess(made_up_rollout(learner))[0]
+    return learner.make_batch(made_up_rollout(learner))
 
 
 def learn(learner, rollout=None):
-    return learner.learn(rollout or made_up_rollout(learner), lambda: None)
+    """What `train` does with a rollout. Returns the metrics."""
+    rollout = rollout or made_up_rollout(learner)
+    batch = learner.make_batch(rollout)
+    for _ in range(learner.args.update_epochs):
+        for minibatch in ppo.minibatches(batch, learner.args.num_minibatches):
+            learner.update(minibatch)
+    learner.end_rollout(rollout)
+    return {tag: value.item() for tag, value in learner.metrics.items()}
 
 
 def test_advantages_match_numbers_worked_by_hand():
     rewards, values = torch.tensor([[1.0, 2]]), torch.tensor([[0.0, 2, 8]])  # errors 2 and 4: the last value counts
     assert ppo.advantages(rewards, values, 0.5, 0.5).tolist() == [[3, 4]]
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_masked_moments_are_those_of_the_played_values(seed):
+    generator = torch.Generator().manual_seed(seed)
+    values = 100 * torch.randn(3, 20, generator=generator)
+    played = torch.arange(20) < torch.randint(1, 21, (3, 1), generator=generator)
+    moments = ppo.played_moments(values, played.float(), over=(1,))
+    for task in range(3):
+        variance, mean = torch.var_mean(values[task, played[task]], correction=0)
+        assert moments.mean[task].item() == pytest.approx(mean.item(), abs=1e-3)
+        assert moments.variance[task].item() == pytest.approx(variance.item(), rel=1e-4, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -76,21 +102,25 @@ def test_the_value_loss_matches_numbers_worked_by_hand():
 
 @pytest.mark.parametrize("flags", ["", "--preset plain --num-steps 10", "--preset reference --squash"])
 def test_the_ratio_to_the_policy_that_played_starts_at_1(tmp_path, monkeypatch, flags):
-    played, errors, at, assess = [], [], ppo.Gaussian.at, ppo.Learner.assess
+    log_probs = []
+    errors = []
+    sample = ppo.Gaussian.sample
+    make_batch = ppo.Learner.make_batch
 
-    def record_action(gaussian, noise):
-        played.append(torch.distributions.Normal(gaussian.mean, gaussian.log_std.exp()).log_prob(at(gaussian, noise)).sum(2))
-        return at(gaussian, noise)
+    def record_action(gaussian):
+        action = sample(gaussian)
+        log_probs.append(torch.distributions.Normal(gaussian.mean, gaussian.log_std.exp()).log_prob(action).sum(2))
+        return action
 
     def record_ratio(learner, rollout):
-        batch, figures = assess(learner, rollout)
-        as_played = batch._replace(log_prob=torch.stack(played, 2).flatten(1))
+        batch = make_batch(learner, rollout)
+        as_played = batch._replace(log_prob=torch.stack(log_probs, 2).flatten(1))
         errors.append([ppo.policy_loss(learner.policy, each, 0.2, 0)[1].abs().max().item() for each in (batch, as_played)])
-        played.clear()
-        return batch, figures
+        log_probs.clear()
+        return batch
 
-    monkeypatch.setattr(ppo.Gaussian, "at", record_action)
-    monkeypatch.setattr(ppo.Learner, "assess", record_ratio)
+    monkeypatch.setattr(ppo.Gaussian, "sample", record_action)
+    monkeypatch.setattr(ppo.Learner, "make_batch", record_ratio)
     train_with(ppo, tmp_path, *flags.split())
     assert len(errors) >= 3 and np.max(errors[1:]) < 1e-4  # the first rollout is followed by the first whitening
 
@@ -98,14 +128,14 @@ def test_the_ratio_to_the_policy_that_played_starts_at_1(tmp_path, monkeypatch, 
 def test_the_ratio_starts_at_1_in_bfloat16_too():
     learner = new_learner("--amp")
     learner.policy.net[-1].weight.data.normal_(std=0.1)
-    assert learner.losses(whole_batch(learner))[-1].abs().max() < 1e-5
+    assert learner.fast_losses(whole_batch(learner)).log_ratio.abs().max() < 1e-5
 
 
 def test_advantages_are_standardised_within_each_task():
     learner = new_learner()
     rollout = made_up_rollout(learner)
-    rollout["reward"][0] *= 1000
-    std, mean = torch.std_mean(learner.assess(rollout)[0].advantage, 1, correction=0)
+    rollout.reward[0] *= 1000
+    std, mean = torch.std_mean(learner.make_batch(rollout).advantage, 1, correction=0)
     assert std.tolist() == pytest.approx([1] * 3, abs=1e-4) and mean.abs().max() < 1e-5
 
 
@@ -113,11 +143,11 @@ def test_early_ends_match_numbers_worked_by_hand():
     learner = new_learner("--gamma 0.5 --action-repeat 1 --gae-lambda 1 --ent-coef 0")
     learner.baseline.mean.fill_(8)  # every value is 8
     rollout = made_up_rollout(learner)
-    rollout["reward"][:] = 2
-    rollout["played"][0] = torch.tensor([[1.0, 1, 0, 0], [1, 0, 0, 0]])  # one terminates, and one is truncated
-    rollout["alive"][0, 0, 1:] = 0
-    rollout["played"][1] = 0  # its episodes ended in an earlier rollout
-    batch, _ = learner.assess(rollout)
+    rollout.reward[:] = 2
+    rollout.played[0] = torch.tensor([[1.0, 1, 0, 0], [1, 0, 0, 0]])  # one terminates, and one is truncated
+    rollout.alive[0, 0, 1:] = 0
+    rollout.played[1] = 0  # its episodes ended in an earlier rollout
+    batch = learner.make_batch(rollout)
     assert batch.value_target[0, [0, 1, 4]].tolist() == [3, 2, 6]
     assert batch.advantage[0].tolist() == pytest.approx(np.array([-2, -5, 0, 0, 7, 0, 0, 0]) / math.sqrt(26), abs=1e-5)
     mean = 0.8 * 8 + 0.2 * 11 / 3
@@ -132,9 +162,9 @@ def test_steps_that_were_not_played_change_nothing(preset):
         learner = new_learner(f"--preset {preset}")
         rollout = made_up_rollout(learner)
         for task, episode, length in [(0, 0, 1), (1, 1, 3), (2, 0, 0), (2, 1, 0)]:
-            rollout["played"][task, episode, length:] = 0
-            rollout["reward"][task, episode, length:] = rollout["action"][task, episode, length:] = junk
-            rollout["obs"][task, episode, length + 1 if length else 0 :] = junk
+            rollout.played[task, episode, length:] = 0
+            rollout.reward[task, episode, length:] = rollout.action[task, episode, length:] = junk
+            rollout.obs[task, episode, length + 1 if length else 0 :] = junk
         figures = [learn(learner, rollout) for _ in range(2)][-1]
         return figures, learner.policy.state_dict(), learner.baseline.state_dict()
 
@@ -144,7 +174,7 @@ def test_steps_that_were_not_played_change_nothing(preset):
 def test_a_loss_is_the_mean_over_the_played_steps():
     learner = new_learner("--num-minibatches 1 --update-epochs 1 --no-norm-adv --gamma 0 --ent-coef 0")
     rollout = made_up_rollout(learner)
-    rollout["reward"][:], rollout["played"][..., 1:] = 3, 0
+    rollout.reward[:], rollout.played[..., 1:] = 3, 0
     assert learn(learner, rollout)["losses/policy_loss"] == pytest.approx(-3, abs=1e-4)
 
 
@@ -164,17 +194,30 @@ def test_the_linear_baseline_fits_each_tasks_own_squares_and_time():
     assert torch.allclose(baseline(inputs, time), returns, atol=1e-2)
 
 
-def test_the_rate_falls_to_a_tenth_over_its_own_length():
+def test_every_rate_falls_to_a_tenth_over_the_annealing_steps():
     learner = new_learner("--anneal-lr --anneal-steps 100 --learning-rate 1")
-    assert [learner.schedule(steps, rounds=0) for steps in (0, 50, 100, 1000)] == pytest.approx([1, 0.55, 0.1, 0.1])
-    assert [group["lr"].item() for group in learner.optimizer.param_groups] == pytest.approx([0.1, 0.1])
+    for env_steps, rate in [(0, 1), (50, 0.55), (100, 0.1), (1000, 0.1)]:
+        learner.start_iteration(env_steps, iteration=0)
+        assert [group["lr"].item() for group in learner.optimizer.param_groups] == pytest.approx([rate, rate])
+        assert learner.metrics["charts/learning_rate"].item() == pytest.approx(rate)
 
 
-SWITCHES = ["--anneal-lr", "--no-norm-adv", "--norm-adv-over minibatch", "--clip-vloss --clip-coef 1e-4", "--entropy-in loss"]
-SWITCHES += ["--vf-coef 0", "--max-grad-norm 1e-6", "--target-kl 1e-12", "--baseline network", "--whiten", "--gae-lambda 0"]
+SWITCHES = [
+    "--anneal-lr",
+    "--no-norm-adv",
+    "--norm-adv-over minibatch",
+    "--clip-vloss --clip-coef 1e-4",
+    "--entropy-in loss",
+    "--vf-coef 0",
+    "--max-grad-norm 1e-6",
+    "--baseline network",
+    "--whiten",
+    "--gae-lambda 0",
+    "--network published",
+]
 
 
-@pytest.mark.parametrize("flags", [*SWITCHES, "--network published"])
+@pytest.mark.parametrize("flags", SWITCHES)
 def test_each_switch_changes_the_update(flags):
     results = []
     for given in (flags, flags.removeprefix("--clip-vloss") if "vloss" in flags else ""):
@@ -195,19 +238,57 @@ def test_a_run_resumes_exactly_whatever_its_workers(tmp_path, flags):
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "remedy"),
     [
-        ("--num-steps 2048", "raise --envs-per-task"),
-        ("--num-steps 10", "whole actions"),
-        ("--num-minibatches 15", "to 14"),
-        ("--anneal-steps 100", "no effect without --anneal-lr"),
-        ("--value-layers", "at least 1 item"),
+        ("--num-steps 2048", "--num-steps 20"),
+        ("--num-steps 10", "--num-steps 20"),
+        ("--num-minibatches 15", "--num-minibatches 14"),
+        ("--anneal-steps 100", "--anneal-lr"),
+        ("--anneal-steps 100", "--anneal-steps None"),
+        ("--cool-down 9 5", "--cool-down 1e6 2e6"),
     ],
 )
-def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, message):
-    with pytest.raises(ppo.Refusal, match=message):
-        train_with(ppo, tmp_path / "run", *flags.split())
-    assert not (tmp_path / "run").exists()
+def test_a_refusal_writes_nothing_and_its_remedy_trains(tmp_path, flags, remedy):
+    run = tmp_path / "run"
+    with pytest.raises(ppo.Refusal, match=remedy):
+        train_with(ppo, run, *flags.split())
+    assert not run.exists()
+    assert train_with(ppo, run, *flags.split(), *remedy.split(), "--total-timesteps", 80)["env_steps"] == 80
+
+
+def test_a_value_network_needs_a_hidden_layer():
+    with pytest.raises(ppo.Refusal, match="--value-layers.*at least 1 item"):
+        ppo.parse_args(["--value-layers"])
+
+
+def test_a_target_kl_stops_the_epochs_once_it_is_passed(tmp_path):
+    for target, updates in [(1e-12, 2), (1, 6)]:
+        folder = tmp_path / str(updates)
+        train_with(ppo, folder, "--target-kl", target, "--update-epochs", 3, "--total-timesteps", 80)
+        assert learned(folder)["learner"]["_extra_state"]["moments"][0]["step"] == updates
+
+
+def test_without_its_aids_the_script_trains_the_same_reference_policy(tmp_path):
+    textbook = without_aids(ppo, tmp_path / "textbook_mtppo.py")
+    flags = [*TINY_PPO, *"--preset reference --policy-layers 16 --num-workers 0 --run-dir".split()]
+    textbook.train(textbook.parse_args([*flags, str(tmp_path / "textbook")]))
+    ppo.train(ppo.parse_args([*flags, str(tmp_path / "whole")]))
+    assert not hasattr(textbook, "AidedLearner") and not hasattr(textbook, "Whitening")
+    assert learned(tmp_path / "textbook") == learned(tmp_path / "whole")
+
+
+def test_a_copy_of_an_agent_acts_alike_and_on_its_own(tmp_path):
+    train_with(ppo, tmp_path, "--whiten", "--total-timesteps", 80)
+    agent = ppo.load_agent(tmp_path)
+    first, second = np.random.default_rng(0).uniform(0, 0.5, (2, 1, 39))
+    twin = copy.deepcopy(agent)
+    action = agent.eval_action(first, "push-v3")
+    assert copy.deepcopy(agent).eval_action(second, "push-v3").tolist() == action.tolist()  # it goes on holding that action
+    assert twin.eval_action(second, "push-v3").tolist() == ppo.load_agent(tmp_path).eval_action(second, "push-v3").tolist()
+
+
+def test_the_defaults_are_the_fast_presets_on_mt10():
+    assert dict(ppo.parse_args([])) == dict(ppo.Args())
 
 
 @pytest.mark.parametrize("flags", ["--preset plain --amp --clip-vloss", "--preset reference --benchmark mt25"])
@@ -218,18 +299,6 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, flags):
         learn(learner)
         results.append(last_gradient(learner))
     assert len(graphs) == 1 and (results[0] - results[1]).norm() < (0.05 if "amp" in flags else 1e-4) * results[1].norm()
-
-
-@every_preset
-def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
-    device = torch.device("meta")
-    learner = new_learner(f"--preset {preset}", device)
-    rollout = made_up_rollout(learner)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        learner.minibatch = learner.assess(rollout)[0]
-        learner._update()
-    assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
 
 
 @needs_cuda

@@ -33,20 +33,27 @@ def test_termination_stops_bootstrapping_and_truncation_does_not(script):
     [(mtppo_mt, ""), (mtppo_mt, "--whiten --baseline linear --episode-length 12 --num-steps 6"), (te_ppo_mt50, "--borrow 0")],
 )
 def test_only_played_steps_are_learned_from_and_counted(script, flags, tmp_path, monkeypatch):
-    rollouts, learn = [], script.Learner.learn
+    rollouts = []
+    make_batch = script.Learner.make_batch
+
+    def record(learner, rollout):
+        rollouts.append(rollout)
+        return make_batch(learner, rollout)
+
     monkeypatch.setattr(script, "training_env", lambda task, args: EndsEarly(script.make_env(task, args)))
-    monkeypatch.setattr(script.Learner, "learn", lambda *given: rollouts.append(given[1]) or learn(*given))
+    monkeypatch.setattr(script.Learner, "make_batch", record)
     for folder, budget in [("whole", 72), ("parts", 24), ("parts", 72)]:
         result = train_with(script, tmp_path / folder, *flags.split(), "--total-timesteps", budget, "--cool-down")
     assert result["env_steps"] == 72 and learned(tmp_path / "parts") == learned(tmp_path / "whole")
     row = torch.load(tmp_path / "parts/checkpoint.pt")["last_row"]
     assert (row["steps/reach-v3"], row["steps/push-v3"]) == (30, 42)
 
-    first_round = rollouts[: 2 if "--num-steps" in flags else 1]
-    played, alive = (torch.cat([rollout[name][:, 0] for rollout in first_round], 1) for name in ("played", "alive"))
+    first_iteration = rollouts[: 2 if "--num-steps" in flags else 1]
+    played = torch.cat([rollout.played[:, 0] for rollout in first_iteration], 1)
+    alive = torch.cat([rollout.alive[:, 0] for rollout in first_iteration], 1)
     assert played[:, :4].tolist() == [[1, 1, 0, 0], [1, 1, 1, 0]]  # each action is held for 3 steps
     assert alive[:, :3].tolist() == [[1, 0, 0], [1, 1, 1]]
-    if "--whiten" in flags:  # in a round, 2 episodes with 3 observations and 2 with 3 + 2, over two rollouts
+    if "--whiten" in flags:  # in an iteration, 2 episodes with 3 observations and 2 with 3 + 2, over two rollouts
         assert learned(tmp_path / "parts")["learner"]["policy.inputs.whitening.count"] == 3 * 16
 
 

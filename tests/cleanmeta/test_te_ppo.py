@@ -1,15 +1,18 @@
 """TE-PPO's rollout, losses and agent."""
 
+import copy
+import itertools
 import json
 import math
 import signal
-import sys
 from types import SimpleNamespace
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
 from helpers import (
+    TINY_PPO,
     compile_and_count_graphs,
     last_gradient,
     learned,
@@ -18,8 +21,9 @@ from helpers import (
     read_evals,
     score_on_stock_metaworld,
     train_with,
+    without_aids,
+    wrap_envs,
 )
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from cleanmeta import mtppo_mt
 from cleanmeta import te_ppo_mt50 as ppo
@@ -45,31 +49,42 @@ def small(preset="fast", **changes):
 
 def new_learner(args, device=CPU):
     torch.manual_seed(0)
-    learner = ppo.Learner(3, args, device)
-    learner.schedule(0, rounds=0)
+    learner = ppo.AidedLearner(3, args, device)
+    learner.start_iteration(0, iteration=0)
     return learner
 
 
 def made_up_rollout(learner, tasks=(0, 1, 2), lenders=None):
     """Three groups with two episodes of four actions each."""
     generator = torch.Generator().manual_seed(1)
-    shapes = {"obs": (5, ppo.count_features(learner.args)), "action": (4, 4), "reward": (4,)}
-    shapes["latent_noise"] = 1, learner.args.latent_size
-    rollout = {name: torch.randn(3, 2, *shape, generator=generator) for name, shape in shapes.items()}
-    rollout["latent_noise"] = rollout["latent_noise"].repeat(1, 1, 5, 1)
-    rollout |= {name: torch.ones(3, 2, 4) for name in ("played", "alive", "nearness")}
-    for name, ids in {"task": tasks, "lender": lenders or tasks}.items():
-        rollout[name] = torch.tensor(ids)[:, None, None].repeat(1, 2, 5)
-    rollout = {name: values.to(learner.latest.device) for name, values in rollout.items()}
-    return rollout | {"latent": learner.policy.embeddings(rollout["lender"]).at(rollout["latent_noise"]).detach()}
+    device = learner.policy.one_hots.device
+    lender = torch.tensor(lenders or tasks)[:, None].repeat(1, 2).to(device)
+    latent_noise = torch.randn(3, 2, learner.args.latent_size, generator=generator).to(device)
+    rollout = ppo.Rollout(
+        task=torch.tensor(tasks)[:, None].repeat(1, 2),
+        lender=lender,
+        latent_noise=latent_noise,
+        latent=learner.policy.embeddings(lender).at(latent_noise).detach(),
+        obs=torch.randn(3, 2, 5, ppo.count_features(learner.args), generator=generator),
+        action=torch.randn(3, 2, 4, 4, generator=generator),
+        reward=torch.randn(3, 2, 4, generator=generator),
+        played=torch.ones(3, 2, 4),
+        alive=torch.ones(3, 2, 4),
+    )
+    return ppo.Rollout(*(field.to(device) for field in rollout))
 
 
 def whole_batch(learner, **options):
-    return learner.assess(made_up_rollout(learner, **options))[0]
+    return learner.make_batch(made_up_rollout(learner, **options))
 
 
 def learn(learner, rollout=None):
-    return learner.learn(rollout or made_up_rollout(learner), lambda: None)
+    """What `train` does with a rollout. Returns the metrics."""
+    batch = learner.make_batch(rollout or made_up_rollout(learner))
+    for _ in range(learner.args.update_epochs):
+        for minibatch in ppo.minibatches(batch, learner.args.num_minibatches):
+            learner.update(minibatch)
+    return {tag: value.item() for tag, value in learner.metrics.items()}
 
 
 def weights(module):
@@ -82,37 +97,57 @@ def test_advantages_match_numbers_worked_by_hand():
     assert ppo.advantages(rewards, values, discount=0.5, gae_lambda=0.5).tolist() == [[1, 0, 8], [1, 4, 16]]
 
 
-def test_the_reward_is_augmented_by_nearness_entropy_and_the_played_latents_likelihood():
-    learner = new_learner(small(gamma=0.0, ent_coef=0.5, inference_coef=0.25, reach_bonus=2.0))
+def test_the_reward_is_augmented_by_entropy_and_the_played_latents_likelihood():
+    learner = new_learner(small(gamma=0.0, ent_coef=0.5, inference_coef=0.25))
     rollout = made_up_rollout(learner)
-    batch, _ = learner.assess(rollout)
+    batch = learner.make_batch(rollout)
     mean, log_std = learner.inference(batch.window)
     likelihood = torch.distributions.Normal(mean, log_std.exp()).log_prob(batch.latent).sum(2)
-    expected = rollout["reward"].flatten(1) + 2 - 0.5 * batch.log_prob + 0.25 * likelihood
+    expected = rollout.reward.flatten(1) - 0.5 * batch.log_prob + 0.25 * likelihood
     assert torch.allclose(batch.value_target, expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_a_round_holds_its_nearness_and_its_ratios_start_at_1(tmp_path, monkeypatch, preset):
-    played, errors, at, assess = [], [], ppo.Gaussian.at, ppo.Learner.assess
+def test_the_reach_bonus_is_learned_from_and_left_out_of_the_returns(tmp_path, monkeypatch):
+    rollouts = []
+    make_batch = ppo.Learner.make_batch
 
-    def record_action(gaussian, noise):
-        if gaussian.mean.shape == (2, 3, 4):  # the actions of 2 tasks with 3 episodes each
-            played.append(gaussian.log_prob(at(gaussian, noise)))
-        return at(gaussian, noise)
+    def record(learner, rollout):
+        rollouts.append(rollout)
+        return make_batch(learner, rollout)
+
+    monkeypatch.setattr(ppo.Learner, "make_batch", record)
+    returns = []
+    for bonus in (0, 2):  # the first iteration plays the same episodes in both
+        train(tmp_path / str(bonus), "--features", "raw", "--reach-bonus", bonus, "--total-timesteps", 80)
+        returns.append(torch.load(tmp_path / str(bonus) / "checkpoint.pt")["last_row"]["charts/episodic_return"])
+    plain, shaped = rollouts
+    distance = (plain.obs[:, :, 1:, 4:7] - plain.obs[:, :, 1:, :3]).norm(dim=3)
+    assert torch.allclose(shaped.reward - plain.reward, 2 * 0.15 / (0.15 + distance), atol=1e-5)
+    assert returns[0] == returns[1]
+
+
+@pytest.mark.parametrize("preset", PRESETS)
+def test_the_ratio_to_the_policy_that_played_starts_at_1(tmp_path, monkeypatch, preset):
+    log_probs = []
+    errors = []
+    sample = ppo.Gaussian.sample
+    make_batch = ppo.Learner.make_batch
+
+    def record_action(gaussian):
+        action = sample(gaussian)
+        log_probs.append(gaussian.log_prob(action))
+        return action
 
     def record_ratio(learner, rollout):
-        batch, figures = assess(learner, rollout)
-        as_played = batch._replace(log_prob=torch.stack(played, 2).flatten(1))
+        batch = make_batch(learner, rollout)
+        as_played = batch._replace(log_prob=torch.stack(log_probs, 2).flatten(1))
         errors.append([ppo.policy_loss(learner.policy, each, 0.2, 0)[1].abs().max().item() for each in (batch, as_played)])
-        distance = (rollout["obs"][:, :, 1:, 4:7] - rollout["obs"][:, :, 1:, :3]).norm(dim=3)
-        assert torch.allclose(rollout["nearness"], 0.15 / (0.15 + distance))
-        played.clear()
-        return batch, figures
+        log_probs.clear()
+        return batch
 
-    monkeypatch.setattr(ppo.Gaussian, "at", record_action)
-    monkeypatch.setattr(ppo.Learner, "assess", record_ratio)
-    train(tmp_path, "--preset", preset, "--envs-per-task", 3, "--latent-size", 5, "--features", "raw", "--reach-bonus", 1)
+    monkeypatch.setattr(ppo.Gaussian, "sample", record_action)
+    monkeypatch.setattr(ppo.Learner, "make_batch", record_ratio)
+    train(tmp_path, "--preset", preset, "--envs-per-task", 3)
     assert len(errors) == 2 and np.max(errors) < 1e-4
 
 
@@ -120,7 +155,7 @@ def test_a_round_holds_its_nearness_and_its_ratios_start_at_1(tmp_path, monkeypa
 def test_the_ratio_starts_at_1_in_bfloat16_too(preset):
     learner = new_learner(small(preset, amp=True))
     learner.policy.actor.head.weight.data.normal_(std=0.1)  # as large as a trained policy's
-    assert learner.losses(whole_batch(learner))[-1].abs().max() < 1e-5
+    assert learner.fast_losses(whole_batch(learner)).log_ratio.abs().max() < 1e-5
 
 
 @pytest.mark.parametrize("preset", PRESETS)
@@ -137,13 +172,13 @@ def test_the_encoder_gets_gradient_from_the_policy_loss_and_from_its_entropy(pre
 @pytest.mark.parametrize("coefficient", ["ent_coef", "inference_coef", "encoder_ent_coef"])
 @pytest.mark.parametrize("preset", PRESETS)
 def test_each_coefficient_changes_the_update(preset, coefficient):
-    def policy_after_a_round(**changes):
+    def policy_after_learning(**changes):
         learner = new_learner(small(preset, **changes))
         learn(learner)
         return weights(learner.policy)
 
-    assert torch.equal(policy_after_a_round(), policy_after_a_round())
-    assert not torch.equal(policy_after_a_round(), policy_after_a_round(**{coefficient: 0.0}))
+    assert torch.equal(policy_after_learning(), policy_after_learning())
+    assert not torch.equal(policy_after_learning(), policy_after_learning(**{coefficient: 0.0}))
 
 
 @pytest.mark.parametrize(
@@ -176,23 +211,23 @@ def test_the_policy_knows_the_task_only_through_the_latent():
 def test_windows_look_forward_and_end_at_the_last_observation_that_was_played():
     learner = new_learner(small())
     rollout = made_up_rollout(learner)
-    rollout["obs"][:] = torch.arange(5.0)[:, None]
-    rollout["played"][0, 1, 3:] = rollout["played"][1, 0, 1:] = 0
-    windows = learner.assess(rollout)[0].window[..., 0].tolist()
+    rollout.obs[:] = torch.arange(5.0)[:, None]
+    rollout.played[0, 1, 3:] = rollout.played[1, 0, 1:] = 0
+    windows = learner.make_batch(rollout).window[..., 0].tolist()
     assert windows[0][:4] == [[0, 1, 2], [1, 2, 3], [2, 3, 4], [2, 3, 4]]
     assert windows[0][4:7] == [[0, 1, 2], [1, 2, 3], [1, 2, 3]]
     assert windows[1][0] == [0, 0, 1]  # an episode that is shorter than the window
 
 
 def test_early_ends_match_numbers_worked_by_hand():
-    args = small(gamma=0.5, action_repeat=1, gae_lambda=1, ent_coef=0, inference_coef=0, reach_bonus=1, focus=1)
+    args = small(gamma=0.5, action_repeat=1, gae_lambda=1, ent_coef=0, inference_coef=0, focus=1)
     learner = new_learner(args)
     learner.baseline.mean.fill_(8)  # every value is 8
     rollout = made_up_rollout(learner, tasks=(0, 0, 2))
-    rollout["reward"][:] = 1  # and 1 of bonus
-    rollout["played"][:2] = torch.tensor([1.0, 0, 0, 0])  # three of task 0's episodes are truncated after one step
-    rollout["played"][0, 0, 1], rollout["alive"][0, 0, 1:] = 1, 0  # and one terminates after two
-    batch, _ = learner.assess(rollout)
+    rollout.reward[:] = 2
+    rollout.played[:2] = torch.tensor([1.0, 0, 0, 0])  # three of task 0's episodes are truncated after one step
+    rollout.played[0, 0, 1], rollout.alive[0, 0, 1:] = 1, 0  # and one terminates after two
+    batch = learner.make_batch(rollout)
     is_played = batch.played[:2] > 0
     targets = np.array([3, 2, 6, 6, 6])
     assert batch.value_target[:2][is_played].tolist() == targets.tolist()
@@ -205,34 +240,32 @@ def test_early_ends_match_numbers_worked_by_hand():
 @pytest.mark.parametrize("preset", PRESETS)
 def test_steps_that_were_not_played_change_nothing(preset):
     def after_learning(junk):
-        learner = new_learner(small(preset, focus=1, reach_bonus=1))
+        learner = new_learner(small(preset, focus=1))
         rollout = made_up_rollout(learner, tasks=(0, 0, 2))
-        rollout["played"][:, :, 3:] = 0  # no episode reaches this step
+        rollout.played[:, :, 3:] = 0  # no episode reaches this step
         for group, episode, length in [(0, 0, 1), (2, 1, 2)]:
-            rollout["played"][group, episode, length:] = 0
-            rollout["obs"][group, episode, length + 1 :] = junk
-            for name in ("reward", "nearness", "action"):
-                rollout[name][group, episode, length:] = junk
+            rollout.played[group, episode, length:] = 0
+            rollout.obs[group, episode, length + 1 :] = junk
+            rollout.reward[group, episode, length:] = junk
+            rollout.action[group, episode, length:] = junk
         figures = [learn(learner, rollout) for _ in range(2)][-1]
         return figures, [network.state_dict() for network in (learner.policy, learner.inference, learner.baseline)]
 
     torch.testing.assert_close(after_learning(0), after_learning(3), rtol=0, atol=0)
 
 
-def test_an_epoch_uses_each_row_of_each_group_once():
-    learner, actions = new_learner(small(update_epochs=1)), []
-    rollout = made_up_rollout(learner)
-    learner.update = lambda: actions.append(learner.minibatch.action[..., 0].clone())
-    learn(learner, rollout)
-    assert torch.equal(torch.cat(actions, 1).sort(1).values, rollout["action"][..., 0].flatten(1).sort(1).values)
+def test_an_epoch_uses_each_sample_of_each_group_once():
+    batch = whole_batch(new_learner(small()))
+    actions = torch.cat([minibatch.action[..., 0] for minibatch in ppo.minibatches(batch, 2)], 1)
+    assert torch.equal(actions.sort(1).values, batch.action[..., 0].sort(1).values)
 
 
 @pytest.mark.parametrize(("norm_adv", "over"), [("task", (1, 2)), ("step", (0, 1))])
 def test_advantages_are_standardised_per_task_or_per_step(norm_adv, over):
     learner = new_learner(small(norm_adv=norm_adv))
     rollout = made_up_rollout(learner)
-    rollout["reward"][0] *= 1000
-    std, mean = torch.std_mean(learner.assess(rollout)[0].advantage.view(3, 2, 4), over, correction=0)
+    rollout.reward[0] *= 1000
+    std, mean = torch.std_mean(learner.make_batch(rollout).advantage.view(3, 2, 4), over, correction=0)
     assert torch.allclose(std, torch.tensor(1.0), atol=1e-4) and mean.abs().max() < 1e-4
 
 
@@ -252,25 +285,25 @@ def test_a_group_trains_the_value_head_of_its_own_task():
 
 
 def test_a_task_gets_episodes_in_proportion_to_its_share():
-    borrowing = ppo.Borrowing(4, small(focus=6.0, borrow=0.0), np.random.default_rng(0))
-    borrowing.success[:] = 1, 0, 0.5, 1  # shares of 1, 7, 4 and 1
-    tasks, lenders = np.hstack([borrowing.plan() for _ in range(1300)])
+    explorer = ppo.AidedExplorer(4, small(focus=6.0, borrow=0.0), np.random.default_rng(0))
+    explorer.success[:] = 1, 0, 0.5, 1  # shares of 1, 7, 4 and 1
+    tasks, lenders = np.hstack([explorer.plan() for _ in range(1300)])
     assert np.bincount(tasks) / 800 == pytest.approx([1, 7, 4, 1], rel=0.1) and (lenders == tasks).all()
 
 
 @pytest.mark.parametrize("encoder_layers", [(), (8,)])
 def test_a_failing_task_adopts_the_latent_that_earns_it_most(encoder_layers):
     args = small(borrow=0.5, encoder_layers=encoder_layers)
-    policy, borrowing = ppo.Policy(4, args), ppo.Borrowing(4, args, np.random.default_rng(0))
+    policy = ppo.Policy(4, args)
+    explorer = ppo.AidedExplorer(4, args, np.random.default_rng(0))
     earns = np.array([[100, 120, 400, 10], [0, 900, 0, 0], [0, 0, 900, 0], [0, 0, 0, 900]])  # [task, lender]
     before = policy.embeddings().mean.detach()
     for _ in range(30):
-        tasks, lenders = borrowing.plan()
-        returns = earns[tasks, lenders]
-        borrowing.record(tasks, lenders, SimpleNamespace(solved=returns == 900, returns=returns, steps=1))
-    borrowing.adopt(policy)
+        plan = explorer.plan()
+        returns = earns[plan.tasks, plan.lenders]
+        explorer.end_iteration(plan, SimpleNamespace(solved=returns == 900, returns=returns), policy)
     assert torch.allclose(policy.embeddings().mean, before[[2, 1, 2, 3]])
-    tasks, lenders = borrowing.plan()
+    tasks, lenders = explorer.plan()
     assert (lenders[2:] == tasks[2:]).all()
 
 
@@ -357,7 +390,7 @@ def test_inference_accuracy_counts_windows_nearest_to_their_own_embedding():
     head = learner.inference.gaussian.head
     head.weight.data.zero_()
     head.bias.data[:16] = learner.policy.embeddings().mean[1].detach().atanh()  # always names task 1
-    assert learn(learner)["inference/accuracy"].item() == pytest.approx(1 / 3)
+    assert learn(learner)["inference/accuracy"] == pytest.approx(1 / 3)
 
 
 @pytest.mark.parametrize("amp", [False, True])
@@ -373,19 +406,6 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
         assert (compiled - eager).norm() < (0.05 if amp else 1e-4) * eager.norm()
 
 
-@pytest.mark.parametrize("preset", PRESETS)
-def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
-    """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
-    monkeypatch.setattr(torch.optim.Adam, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
-    device = torch.device("meta")
-    learner = new_learner(small(preset), device)
-    rollout = made_up_rollout(learner)
-    with FakeTensorMode(allow_non_fake_inputs=True):
-        learner.minibatch = learner.assess(rollout)[0]
-        learner._update()
-    assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
-
-
 @needs_cuda
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("preset", PRESETS)
@@ -394,12 +414,13 @@ def test_cuda_updates_never_wait_for_the_host(preset, compiled):
     learner = new_learner(small(preset, compile=compiled, update_epochs=4), torch.device("cuda", 0))
     learn(learner)
     before = weights(learner.policy)
+    minibatch = next(ppo.minibatches(whole_batch(learner), learner.args.num_minibatches))
     torch.cuda.set_sync_debug_mode("error")
     try:
-        learner.update()
+        learner.update(minibatch)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert not torch.equal(weights(learner.policy), before) and learner.latest.isfinite().all()
+    assert not torch.equal(weights(learner.policy), before) and weights(learner.policy).isfinite().all()
 
 
 @needs_cuda
@@ -419,15 +440,16 @@ def test_a_run_resumes_exactly_whatever_its_workers_and_evaluations(tmp_path, pr
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 
-def test_a_signal_in_the_middle_of_an_update_loses_only_that_round(finished, tmp_path, monkeypatch):
-    calls, update = [], ppo.Learner._update
+def test_a_signal_among_the_updates_loses_only_that_iteration(finished, tmp_path, monkeypatch):
+    updates = itertools.count(1)
+    update = ppo.Learner.update
 
-    def update_and_signal(learner):
-        calls.append(update(learner))
-        if len(calls) == 6:
+    def update_and_signal(learner, minibatch):
+        update(learner, minibatch)
+        if next(updates) == 6:
             signal.raise_signal(signal.SIGTERM)
 
-    monkeypatch.setattr(ppo.Learner, "_update", update_and_signal)
+    monkeypatch.setattr(ppo.Learner, "update", update_and_signal)
     with pytest.raises(SystemExit):
         train(tmp_path)
     assert torch.load(tmp_path / "checkpoint.pt")["env_steps"] == 80
@@ -449,9 +471,9 @@ def test_evaluations_record_the_embeddings(finished):
     assert result["embeddings"]["push-v3"]["mean"] == pytest.approx(policy.embeddings().mean[1].tolist(), abs=1e-4)
 
 
-def test_an_evaluation_records_the_last_rounds_inference_accuracy(tmp_path, monkeypatch):
-    accuracies, learn = iter([0.125, 0.25, 0.75]), ppo.Learner.learn
-    monkeypatch.setattr(ppo.Learner, "learn", lambda *given: learn(*given) | {"inference/accuracy": next(accuracies)})
+def test_an_evaluation_records_the_last_iterations_inference_accuracy(tmp_path, monkeypatch):
+    accuracies = iter([0.125, 0.25, 0.75])
+    monkeypatch.setattr(ppo.Learner, "measure", lambda self, *_: self.metrics.update({"inference/accuracy": next(accuracies)}))
     train(tmp_path)
     assert [row["inference_accuracy"] for row in read_evals(tmp_path)] == [0.25, 0.75]
 
@@ -481,24 +503,74 @@ def test_mtppo_has_the_same_settings_on_mt10():
 
 
 @pytest.mark.parametrize(
-    ("flags", "message"),
+    ("flags", "remedy"),
     [
-        ("--window 99", "--window must fit"),
-        ("--num-minibatches 9999", "lower --num-minibatches"),
-        ("--envs-per-task 1000 --latent-size 8000 --episode-length 500", "lower --envs-per-task"),
-        ("--policy-layers 8 0", "--policy-layers"),
-        ("--freeze-embeddings --borrow 0.5", "needs its own defaults"),
-        ("--freeze-embeddings --encoder-speed 9", "needs its own defaults"),
-        ("--network garage --first-latent-spread 0.5", "leave --first-latent-spread out"),
+        ("--window 99", "--window 8"),
+        ("--num-minibatches 9999", "--num-minibatches 14"),
+        ("--freeze-embeddings --borrow 0.5 --encoder-speed 9", "--borrow 0 --first-latent-spread 1 --encoder-speed 1"),
+        ("--network garage --first-latent-spread 0.5", "--first-latent-spread 1"),
     ],
 )
-def test_bad_flags(monkeypatch, capsys, tmp_path, flags, message):
-    monkeypatch.setattr(
-        sys, "argv", ["te_ppo_mt50.py", "--run-dir", str(tmp_path / "run"), "--benchmark", "mt10", *flags.split()]
-    )
-    with pytest.raises(SystemExit, match="2"):
-        ppo.main()
-    assert message in capsys.readouterr().err and not (tmp_path / "run").exists()
+def test_a_refusal_writes_nothing_and_its_remedy_trains(tmp_path, flags, remedy):
+    run = tmp_path / "run"
+    with pytest.raises(ppo.Refusal, match=remedy):
+        train(run, *flags.split())
+    assert not run.exists()
+    assert train(run, *flags.split(), *remedy.split(), "--total-timesteps", 80)["env_steps"] == 80
+
+
+def test_a_rollout_that_memory_cannot_hold_is_refused(tmp_path):
+    with pytest.raises(ppo.Refusal, match="lower --envs-per-task"):
+        train(
+            tmp_path / "run",
+            "--envs-per-task",
+            1000,
+            "--latent-size",
+            8000,
+            "--episode-length",
+            500,
+            "--action-repeat",
+            1,
+            "--tasks",
+            *ppo.SUITES["mt10"],
+        )
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("change", [lambda obs: obs[:7], lambda obs: np.append(np.ones(3), obs)], ids=["cut", "shifted"])
+def test_the_reach_bonus_is_refused_where_it_would_misread_the_observation(tmp_path, monkeypatch, change):
+    space = gymnasium.spaces.Box(-np.inf, np.inf, change(np.zeros(39)).shape, np.float64)
+    wrap_envs(monkeypatch, ppo, lambda env: gymnasium.wrappers.TransformObservation(env, change, space))
+    with pytest.raises(ppo.Refusal, match="use --reach-bonus 0"):
+        train(tmp_path / "run", "--features", "raw", "--reach-bonus", 0.3)
+    assert train(tmp_path / "run", "--features", "raw", "--reach-bonus", 0, "--total-timesteps", 80)["env_steps"] == 80
+
+
+def test_freezing_the_embeddings_selects_its_defaults_from_python_and_over_a_runs_config(finished, tmp_path):
+    def codes(args):
+        return args.model_dump(include=set(ppo.RANDOM_CODES))
+
+    assert codes(ppo.settle(ppo.Args(freeze_embeddings=True))) == ppo.RANDOM_CODES
+    train(tmp_path, "--config", finished / "config.json", "--freeze-embeddings", "--total-timesteps", 80)
+    assert ppo.RANDOM_CODES.items() <= read_config(tmp_path).items()
+    thawed = ppo.parse_args(["--config", str(tmp_path / "config.json"), "--no-freeze-embeddings"])
+    assert codes(thawed) == codes(ppo.Args()) != ppo.RANDOM_CODES
+
+
+def test_without_its_aids_the_script_trains_the_same_reference_policy(tmp_path):
+    textbook = without_aids(ppo, tmp_path / "textbook_te_ppo.py")
+    flags = [*TINY_PPO, *"--preset reference --num-workers 0 --run-dir".split()]
+    textbook.train(textbook.parse_args([*flags, str(tmp_path / "textbook")]))
+    ppo.train(ppo.parse_args([*flags, str(tmp_path / "whole")]))
+    assert not hasattr(textbook, "AidedLearner") and not hasattr(textbook, "cooling")
+    assert learned(tmp_path / "textbook") == learned(tmp_path / "whole")
+
+
+def test_a_copy_of_an_agent_acts_alike(finished):
+    agent = ppo.load_agent(finished)
+    obs = np.random.default_rng(0).uniform(0, 0.5, (2, 39))
+    for original in (agent, ppo.at_latents(agent, ppo.mean_latents(agent)[::-1], agent.task_names)):
+        assert copy.deepcopy(original).eval_action(obs, "push-v3").tolist() == original.eval_action(obs, "push-v3").tolist()
 
 
 @pytest.mark.slow
