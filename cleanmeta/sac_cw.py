@@ -43,7 +43,7 @@ import traceback
 import weakref
 import zipfile
 import zlib
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import ExitStack, closing, contextmanager, suppress
 from hashlib import sha256
@@ -430,6 +430,9 @@ def make_agent(weights: StateDict, args: Args, stage: int | None = None) -> "Age
     METHODS[args.method](actor, args)  # it may add buffers to the actor
     actor.load_state_dict(weights["actor"])
     if stage is not None:
+        num_stages = len(sequence(args))
+        if stage not in range(num_stages):
+            raise Refusal(f"this run has no stage {stage!r:.80}; choose one from 0 to {num_stages - 1}")
         actor.select_head(stage)
     return Agent(actor, args)
 
@@ -552,12 +555,14 @@ class Replay(EpisodeStore[Episodes]):
         slot_stages = self.stored.stage[: self.count].long().cpu()
         is_empty = self.stored.played[: self.count].cpu() == 0
         slot_stages[is_empty] = self.num_stages  # so that they sort last
-        counts = slot_stages.bincount()
-        firsts = counts.cumsum(0) - counts
-        row_stages = torch.where(counts[row_stages] > 0, row_stages, row_stages.max())  # a stage may have no episodes
-
         slots = self.slot_order()
-        self.sorted_slots[: len(slots)] = slots[slot_stages[slots].argsort(stable=True)]
+        by_stage = slot_stages[slots].argsort(stable=True)
+        self.sorted_slots[: len(slots)] = slots[by_stage]
+
+        counts = slot_stages.bincount()  # of each stage's episodes
+        firsts = counts.cumsum(0) - counts  # where each stage begins in sorted_slots
+        has_episodes = counts[row_stages] > 0
+        row_stages = torch.where(has_episodes, row_stages, row_stages.max())  # the latest stage fills in for an empty one
         self.row_first.copy_(firsts[row_stages])
         self.row_count.copy_(counts[row_stages])
         self.row_stage.copy_(row_stages)
@@ -580,8 +585,8 @@ class Replay(EpisodeStore[Episodes]):
 
         steps = start[:, None] + self.lookahead  # (batch, n_step)
         in_window = steps < end[:, None]
-        window = slot[:, None], steps.clamp(max=self.length - 1)
-        rewards = self.shape_rewards(stored.reward[window], stored.success[window])
+        steps = steps.clamp(max=self.length - 1)  # those past the window are read, and then count for nothing
+        rewards = self.shape_rewards(stored.reward[slot[:, None], steps], stored.success[slot[:, None], steps])
         terminated = torch.where(end == length, stored.terminated[slot], 0)
         return Batch(
             obs=stored.obs[slot, start],
@@ -725,7 +730,8 @@ class Learner(nn.Module):
         """Half of a batch is from earlier stages, if the method keeps them. With equal shares a late task would get few."""
         row_stages = torch.full((self.args.batch_size,), self.stage)
         if self.method.keeps_transitions:
-            row_stages[: self.args.batch_size // 2].random_(max(self.stage, 1))
+            half = self.args.batch_size // 2
+            row_stages[:half] = torch.randint(max(self.stage, 1), (half,))
         self.replay.plan(row_stages)
 
     def remember(self, episodes: Episodes) -> None:
@@ -919,7 +925,7 @@ class PackNet(Method, name="packnet"):
         ranks = sizes.argsort(descending=True).argsort()  # 0 for the largest
         stages_left = len(sequence(self.args)) - stage
         is_freed = ranks >= len(ranks) // stages_left
-        owner[is_owned] += is_freed
+        owner[is_owned] = torch.where(is_freed, stage + 1, stage).to(owner.dtype)
         layer.weight[owner > stage] = 0
 
 
@@ -986,8 +992,9 @@ class Scorer:
         """After an iteration, takes the points of the stage's learning curve that have come due."""
         args = self.args
         stage_steps = run.envs.env_steps - stage * args.steps_per_task
-        due = self.curves[stage, : stage_steps * args.evals_per_task // args.steps_per_task]
-        is_missing = due == NOT_YET_SCORED
+        num_due = stage_steps * args.evals_per_task // args.steps_per_task
+        due = self.curves[stage, :num_due]  # a view, so that writing to it fills in the curve
+        is_missing = due == NOT_YET_SCORED  # several, if an iteration is longer than the gap between two points
         has_ended = stage_steps >= args.steps_per_task
         if not is_missing.any() and not has_ended:
             return
@@ -1043,7 +1050,7 @@ class Explorer:
 
     def __init__(self, args: Args, rng: np.random.Generator) -> None:
         self.args = args
-        self.rng = rng
+        self.rng = rng  # for subclasses: the run saves it, so that they resume exactly
         num_stages = len(sequence(args))
         self.returns = np.zeros((num_stages, num_stages))  # [stage, head]: the head's recent return on the stage's task
         # For this iteration:
@@ -1088,7 +1095,9 @@ class Explorer:
         if self.is_uniform:
             return
         for head, episode_return in zip(self.heads, envs.returns, strict=True):
-            earlier = self.returns[self.stage, head] or episode_return  # it is 0 until the head's first episode
+            earlier = self.returns[self.stage, head]
+            if earlier == 0:  # the head's first episode
+                earlier = episode_return
             self.returns[self.stage, head] = (episode_return + earlier) / 2
 
     def state(self) -> Tensors:
@@ -1231,6 +1240,7 @@ BEST_LENDER_CHANCE = 0.5  # otherwise a lender is any earlier head
 HANDOVER = (0.2, 0.8)  # the share of an episode that a lender plays lies in this range
 PERTURBATION_START = (0.3, 0.7)  # as a share of the episode: once the policy is where it gets stuck
 PERTURBATION_LENGTH = 3  # in actions, as is a pause between two
+GRIPPER_ACTION = 3  # its index in an action
 
 
 class AidedExplorer(Explorer):
@@ -1277,7 +1287,7 @@ class AidedExplorer(Explorer):
         num_pushes = math.ceil(self.length / PERTURBATION_LENGTH)
         pushes = self.rng.normal(size=(num_pushes, num_envs, ACTION_DIM))
         pushes *= self.rng.integers(2, size=(num_pushes, num_envs, 1))  # half of them are pauses
-        pushes[:, :, 3] = 0  # the gripper keeps its hold
+        pushes[:, :, GRIPPER_ACTION] = 0  # the gripper keeps its hold
         held_pushes = pushes.repeat(PERTURBATION_LENGTH, axis=0)[: self.length]
 
         is_perturbed = self.rng.random(num_envs) < self.args.perturb * (1 - self.own_success()) ** 2
@@ -1329,10 +1339,11 @@ class AidedLearner(Learner):
         polyak_update(self.average_weights, self.actor_weights, 1 / self.args.average_over)
 
     def consolidate(self) -> None:
-        self.actor.load_state_dict(self.average.state_dict())  # the average is what is scored, so a method protects that
+        """The average is what is scored, so the method protects that, and the next stage starts from it."""
+        self.actor.load_state_dict(self.average.state_dict())
         self.has_retrained = False
         super().consolidate()
-        if self.has_retrained:
+        if self.has_retrained:  # as PackNet does, which parts the actor from its average again
             self.actor.load_state_dict(self.average.state_dict())
 
     def restart(self) -> None:
@@ -1481,12 +1492,30 @@ def respelled(name: str, words: list[str]) -> list[str]:
     return words
 
 
+def describe_limits() -> str:
+    """For --help: the flags that take a number, grouped by its limits."""
+    flags_by_limits = defaultdict(list)
+    for name, schema in Args.model_json_schema()["properties"].items():
+        number = schema.get("items", schema.get("anyOf", [schema])[0])  # also within a list, or beside None
+        if "maximum" in number:
+            if "exclusiveMinimum" in number:
+                lowest = f"Above {number['exclusiveMinimum']}, up"
+            else:
+                lowest = f"From {number.get('minimum', -math.inf)}"
+            flags_by_limits[f"{lowest} to {number['maximum']:.10g}"].append(flag(name))
+    return "\n".join(f"{limits}: {', '.join(flags)}" for limits, flags in flags_by_limits.items())
+
+
 def parse_args(argv: Sequence[str] | None = None) -> Args:
     typed = words_by_setting(sys.argv[1:] if argv is None else argv)
     command_line = []
     for name, words in typed.items():
         command_line += respelled(name, words)
-    parsed = tyro.cli(Args, args=command_line)
+    try:
+        parsed = tyro.cli(Args, args=command_line)
+    finally:  # tyro exits once it has printed the help
+        if "help" in typed or "h" in typed:
+            print(describe_limits())
     typed_only = Args(**parsed.model_dump(include=set(typed)))  # tyro sets every field, which would hide the preset
     return settle(typed_only)
 
@@ -1845,13 +1874,15 @@ def check_budgets(args: Args) -> None:
     if args.total_timesteps // num_stages != args.steps_per_task:
         cause = f"--total-timesteps {args.total_timesteps} is not {num_stages} times --steps-per-task {args.steps_per_task}"
         remedy = f"add --steps-per-task {max(args.total_timesteps // num_stages, 1)}"
-        raise Refusal(f"{cause}; {remedy}. The budget places the switches, so it can be set only for a new run")
+        raise Refusal(f"{cause}; {remedy}. The budget places the switches, so another budget needs a new --run-dir")
     if args.steps_per_task < 2 * iteration_steps:
         least = f"--steps-per-task {2 * iteration_steps} --total-timesteps {2 * iteration_steps * num_stages}"
         raise Refusal(f"each task needs the steps of two iterations; raise the budget to {least} or more")
-    needed = args.total_timesteps if METHODS[args.method].keeps_transitions else iteration_steps
-    if args.buffer_size < needed:
-        raise Refusal(f"--buffer-size is too small for --method {args.method}: raise it to {needed} or more")
+    if METHODS[args.method].keeps_transitions and args.buffer_size < args.total_timesteps:
+        remedy = f"raise it to {args.total_timesteps} or more, or lower the budget"
+        raise Refusal(f"--method {args.method} keeps every transition, so --buffer-size is too small; {remedy}")
+    if args.buffer_size < iteration_steps:
+        raise Refusal(f"--buffer-size is too small for one iteration; raise it to {iteration_steps} or more")
 
 
 # --- shared: goals and checks ---
@@ -1960,7 +1991,7 @@ def fingerprint(env: gymnasium.Env) -> bytes:
     plain_values = []
     for name, value in vars(env).items():
         if isinstance(value, int | float | str | ndarray | Box) and name != "fullpath":
-            plain_values.append(value)
+            plain_values.append(sys.intern(value) if type(value) is str else value)  # pickle tells equal strings apart
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(sawyer(env).model)
     return pickle.dumps([str(env), *vars(env), plain_values, inner])
 
@@ -1980,10 +2011,9 @@ def play_briefly(env: gymnasium.Env, args: Args, start: "Start") -> BriefPlay:
     return BriefPlay(target, [*first_obs, *outcome.obs], outcome.reward)
 
 
-def true_observation(env: SawyerXYZEnv) -> ndarray:
-    """Meta-World's 39 numbers for the scene as it is, with the goal shown, and as if nothing had moved."""
-    frame = SawyerXYZEnv._get_curr_obs_combined_no_goal(env)
-    return np.concatenate([frame, frame, env._get_pos_goal()])
+def true_frame(env: gymnasium.Env) -> ndarray:
+    """Meta-World's 18 numbers for the scene as it is, whatever the wrappers or a subclass show."""
+    return SawyerXYZEnv._get_curr_obs_combined_no_goal(sawyer(env))
 
 
 def agrees(seen: ndarray, expected: ndarray) -> bool:
@@ -2001,26 +2031,29 @@ def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
     seen_by_step = []
     truth_by_step = []
     for _ in range(WATCHED_STEPS):
+        previous_frame = true_frame(env)
         outcome = hold_action(env, np.zeros(ACTION_DIM, np.float32), repeat=1)
         seen_by_step.append(outcome.obs)
-        truth_by_step.append(true_observation(sawyer(env)))
+        truth_by_step.append([*true_frame(env), *previous_frame, *sawyer(env)._get_pos_goal()])
         if outcome.terminated or outcome.truncated:
             break
     seen = np.array(seen_by_step, float)  # (steps, numbers)
     truth = np.array(truth_by_step)  # (steps, 39)
-    true_frames, true_goal = np.hsplit(truth, [GOAL.start])
-    without_goal = np.hstack([true_frames, np.zeros_like(true_goal)])
+    bounds = sawyer(env).sawyer_observation_space  # they hide the goal, if it is to be hidden
+    expected = truth.clip(bounds.low, bounds.high)
+    without_goal = expected.copy()
+    without_goal[:, GOAL] = 0
     layout = seen[:, :STOCK_OBSERVATION_SIZE]
 
-    if shows_goal(args) and agrees(layout, without_goal) and not agrees(layout, truth):
+    if agrees(layout, without_goal) and not agrees(layout, expected):
         cause = "perhaps by clipping to the bounds of a stock environment, which are 0 and 0"
         remedy = "start from lean_env(task). To hide the goal on purpose, cut its numbers off and use --features raw"
         raise Refusal(f"{env} blanks the goal, {cause}; {remedy}")
     if not shows_goal(args):
         for first in range(seen.shape[1] - 2):
-            if np.allclose(seen[:, first : first + 3], true_goal, atol=1e-4):
+            if np.allclose(seen[:, first : first + 3], truth[:, GOAL], atol=1e-4):
                 raise Refusal(f"{env} shows the goal, which meta-RL hides; leave it out, or say so with --show-goal")
-    if args.features != "raw" and not agrees(layout, truth if shows_goal(args) else without_goal):
+    if args.features != "raw" and not agrees(layout, expected):
         remedy = "put any numbers of your own after them, or use --features raw"
         raise Refusal(f"--features {args.features} reads Meta-World's 39 numbers, which {env} does not give first; {remedy}")
 
@@ -2044,11 +2077,12 @@ def check_env(env: gymnasium.Env, task: str, goal: ndarray, args: Args, size: in
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
     given_size = len(repeated.observations) // 2
     if given_size != size:
-        raise Refusal(f"{env} gives {given_size} numbers, but the observation_space of the first task has another size")
+        remedy = "declare that space, and give every task the same size in make_env and training_env"
+        raise Refusal(f"{env} gives {given_size} numbers, but make_env's first observation_space has {size}; {remedy}")
     if not np.isfinite([*first.observations, first.reward]).all():
         raise Refusal(f"{env} gives non-finite observations or rewards; remove the wrapper that does, or correct it")
     if first.observations != repeated.observations:
-        normaliser = "--whiten" if hasattr(args, "whiten") else "constants"
+        normaliser = "--whiten" if hasattr(args, "whiten") else "constants and --features raw"
         remedy = f"draw any noise from self.np_random, and normalise with {normaliser} in place of a wrapper's statistics"
         raise Refusal(f"observations of {env} depend on earlier episodes; {remedy}")
     check_observations(env, args, Start(task, goal, seed=0))
