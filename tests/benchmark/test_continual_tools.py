@@ -2,11 +2,14 @@
 
 import csv
 import json
+import re
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
-from helpers import call, contents, train_with
+from helpers import ROOT, TINY_CONTINUAL, call, contents, edited_copy, read_config, train_with
 
 from benchmark import evaluate, forward_transfer, report
 from benchmark.common.runs import Evaluation
@@ -113,11 +116,82 @@ def test_one_command_trains_each_task_alone_once_and_adds_the_transfer(trained, 
     assert contents(runs / "clonex") == before
 
 
-def test_transfer_refuses_other_runs_and_other_code(trained, finished, tmp_path, capsys):
+def test_transfer_refuses_runs_without_a_sequence(finished, tmp_path, capsys):
     assert call(forward_transfer, finished, "--out", tmp_path) == 2
-    assert call(forward_transfer, trained, "--out", tmp_path, "--script", "template") == 2
-    errors = capsys.readouterr().err
-    assert "two tasks or more" in errors and "as --script" in errors and not contents(tmp_path)
+    assert "two tasks or more" in capsys.readouterr().err and not contents(tmp_path)
+
+
+def test_transfer_refuses_a_file_that_starts_no_run(trained, tmp_path, capsys):
+    (tmp_path / "mine.py").write_text("print('hello')")
+    assert call(forward_transfer, trained, "--out", tmp_path / "alone", "--script", tmp_path / "mine.py") == 2
+    assert re.search(r"started no run .*hello.* as --script", capsys.readouterr().err)
+    assert not (tmp_path / "alone").exists()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"script_sha256": "0"}, "other code"),
+        ({"versions": {"mujoco": "3.0.0"}}, "trained with mujoco 3.0.0"),
+        ({"training_environment": "changed <TimeLimit>"}, "trained in changed <TimeLimit>"),
+        ({"environment_sha256": "0"}, "another environment"),
+        ({"code": [{"environment": "changed <TimeLimit>"}, {"environment": None}]}, "resumed in another environment"),
+    ],
+)
+def test_no_control_trains_if_any_run_had_another_problem(trained, tmp_path, capsys, change, message):
+    runs = shutil.copytree(trained, tmp_path / "runs")
+    config = read_config(runs / "l2")
+    config["run"].update(change)
+    (runs / "l2/config.json").write_text(json.dumps(config))
+    before = contents(tmp_path)
+    assert call(forward_transfer, runs, "--out", tmp_path / "alone") == 2
+    assert message in capsys.readouterr().err
+    assert contents(tmp_path) == before
+
+
+LOOSER_SUCCESS = """
+import gymnasium
+from cleanmeta import sac_cw
+
+class Loose(gymnasium.Wrapper):
+    def step(self, action):
+        return *self.env.step(action)[:4], {"success": True}
+
+sac_cw.make_env = lambda task, args: Loose(sac_cw.lean_env(task))
+if __name__ == "__main__":
+    sac_cw.main()
+"""
+ONE_TASK_TWICE = ["--tasks", "push-v3", "push-v3", "--total-timesteps", "80", "--num-workers", "0"]
+
+
+@pytest.mark.slow
+def test_controls_play_the_environment_of_a_file_that_imports_the_script(tmp_path, monkeypatch, capsys):
+    """Against controls in the stock environment, this run's transfer would be 100%."""
+    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    script = tmp_path / "loose.py"
+    script.write_text(LOOSER_SUCCESS)
+    run = tmp_path / "run"
+    subprocess.run([sys.executable, script, *TINY_CONTINUAL, *ONE_TASK_TWICE, "--run-dir", run], check=True)
+
+    assert call(forward_transfer, run, "--out", tmp_path / "alone") == 2
+    assert re.search("trained in changed <Loose.* as --script", capsys.readouterr().err)
+    assert call(forward_transfer, run, "--out", tmp_path / "alone", "--script", script) == 0
+    result = json.loads((run / "result.json").read_bytes())
+    assert result["curves_alone"] == result["learning_curves"] == [[1, 1], [1, 1]]
+    assert result["forward_transfer"] is None
+
+
+@pytest.mark.slow
+def test_the_run_of_a_copy_gets_its_controls_by_the_refusals_advice(tmp_path, capsys):
+    script = edited_copy(cw, tmp_path / "my_cw.py", ("MAX_REWARD = 10 ", "MAX_REWARD = 20 "))
+    run = tmp_path / "run"
+    script.train(script.parse_args([*TINY_CONTINUAL, *ONE_TASK_TWICE, "--run-dir", str(run)]))
+
+    assert call(forward_transfer, run, "--out", tmp_path / "alone") == 2
+    advised = re.search(r"give (\S+) as --script", capsys.readouterr().err)[1]
+    assert call(forward_transfer, run, "--out", tmp_path / "alone", "--script", advised) == 0
+    (control,) = find_runs([tmp_path / "alone"])
+    assert control.config.run.script_sha256 == read_config(run)["run"]["script_sha256"]
 
 
 def test_evaluate_repeats_a_runs_own_score(trained, tmp_path):
