@@ -16,12 +16,7 @@ from helpers import ROOT, TINY, call
 from benchmark import report
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
-SOURCES = [
-    *ROOT.glob("cleanmeta/*.py"),
-    *ROOT.glob("benchmark/*.py"),
-    *ROOT.glob("benchmark/*/*.py"),
-    *ROOT.glob("tools/*.py"),
-]
+SOURCES = [source for folder in ("cleanmeta", "benchmark", "tools") for source in (ROOT / folder).rglob("*.py")]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 TUTORIAL = ROOT / "docs/tutorial.md"
 INSTALLING = ("git clone", "make install", "source .venv")  # which the environment that runs the tests has behind it

@@ -1,4 +1,4 @@
-"""The tables of speed and memory, from the files that `benchmark/speed.py --json` wrote."""
+"""The tables of speed and memory, from the files that speed.py and tool_speed.py wrote with `--json`."""
 
 from benchmark.common.files import Json, read_object
 from benchmark.common.tables import Table
@@ -16,8 +16,17 @@ def measurements() -> list[Json]:
     return [read_object(path) for path in paths]
 
 
-def measured_rows() -> list[Row]:
-    return [Row(**row) for measurement in measurements() for row in measurement["rows"]]
+def is_of_the_tools(measurement: Json) -> bool:
+    """tool_speed.py records its OpenGL backend, and has rows of another kind."""
+    return "backend" in measurement
+
+
+def script_rows() -> list[Row]:
+    rows = []
+    for measurement in measurements():
+        if not is_of_the_tools(measurement):
+            rows += [Row(**row) for row in measurement["rows"]]
+    return rows
 
 
 def whole_commands(rows: list[Row]) -> dict[str, float]:
@@ -52,25 +61,35 @@ def in_turns_table(rows: list[Row]) -> Table:
 
 
 def memory_table(rows: list[Row]) -> Table:
-    table = Table(["Of", "Run", "Peak (GB)"], [])
+    table = Table(["Run", "Peak (GB)"], [])
     for row in rows:
         if row.unit == "GB" and row.baseline is None:
-            length = "the default command" if row.measure.endswith("whole command") else "short"
-            table.rows.append([row.subject, length, f"{row.value:.2f}"])
+            is_whole = row.measure.endswith("whole command")
+            run = f"{row.subject}, the whole default command" if is_whole else row.subject
+            table.rows.append([run, f"{row.value:.2f}"])
+    return table
+
+
+def tools_table() -> Table:
+    table = Table(["Measure", "Value", "Baseline", "Ratio"], [])
+    for measurement in filter(is_of_the_tools, measurements()):
+        for name, *numbers in measurement["rows"]:
+            table.rows.append([name, *(f"{number:,.2f}" for number in numbers)])
     return table
 
 
 def speed_tables() -> dict[str, Table]:
-    rows = measured_rows()
+    rows = script_rows()
     return {
         "speed": beside_stock_table(rows),
         "speed-commands": command_table(rows),
         "speed-in-turns": in_turns_table(rows),
+        "speed-tools": tools_table(),
         "memory": memory_table(rows),
     }
 
 
 def speed_phrases() -> dict[str, str]:
     machines = {"{cpu}, {cores} cores".format(**measurement["hardware"]) for measurement in measurements()}
-    mt10_seconds = whole_commands(measured_rows())["MT-SAC, MT10"]
+    mt10_seconds = whole_commands(script_rows())["MT-SAC, MT10"]
     return {"machine": "; ".join(sorted(machines)), "minutes": str(round(mt10_seconds / 60))}

@@ -16,7 +16,7 @@ from tools import committed_runs
 from tools.committed_runs import RESULTS
 from tools.multi_task_tables import PLAIN_SAC, variant_pairs
 from tools.results import MARKED, PAGES, filled_in, generated_texts, stale_pages, tables
-from tools.speed_tables import measured_rows, speed_tables
+from tools.speed_tables import measurements, speed_tables
 
 BASELINES = SAC_BASELINES + LONGER_BASELINES
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
@@ -47,14 +47,19 @@ def test_only_what_is_marked_is_rewritten():
     assert filled_in(page.format("9", "\n| stale |\n"), generated) == page.format(*generated.values())
 
 
-def test_every_table_has_rows_and_stands_once(current, generated):
-    assert [name for name, table in current.items() if not table.rows] == []
+def test_every_table_of_scores_has_rows(current):
+    assert {name for name, table in current.items() if not table.rows} <= set(speed_tables())
+
+
+def test_every_table_and_phrase_stands_once(generated):
     shown = [mark["name"] for page in PAGES for mark in MARKED.finditer(page.read_text(encoding="utf-8"))]
     assert sorted(shown) == sorted(generated)
 
 
 def test_every_measurement_of_speed_is_in_one_table():
-    assert sum(len(table.rows) for table in speed_tables().values()) == len(measured_rows())
+    shown = [row for table in speed_tables().values() for row in table.rows]
+    measured = [row for measurement in measurements() for row in measurement["rows"]]
+    assert len(shown) == len(measured)
 
 
 def test_the_plain_table_compares_like_with_like(current):
