@@ -18,6 +18,7 @@ LATEX_SPECIALS |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{
 PAGE_WIDTH = 90  # characters of 10-point type, between margins of an inch
 COLUMN_GAP = 2  # characters
 NARROWEST_TEXT = 14  # characters
+LONGEST_WORD = 20  # characters; a longer one in a column's name is broken
 
 
 class Estimate(NamedTuple):
@@ -87,9 +88,12 @@ class Column(NamedTuple):
     def is_text(self) -> bool:
         return any(isinstance(cell, str) for cell in self.cells)
 
-    def width(self) -> int:
-        """Of its widest cell, or of the longest word in its name."""
-        texts = [*self.name.split(), *map(cell_text, self.cells)]
+    def narrowest(self) -> int:
+        """The characters that it needs. Text can be wrapped, and numbers cannot."""
+        if self.is_text():
+            return NARROWEST_TEXT
+        words = [word[:LONGEST_WORD] for word in self.name.split()]
+        texts = [*words, *map(cell_text, self.cells)]
         return max([1, *map(len, texts)])
 
     def for_spreadsheet(self, keep_interval: bool) -> list["Column"]:
@@ -102,6 +106,28 @@ class Column(NamedTuple):
             if keep_interval or any(number is not None for number in numbers):
                 columns.append(Column(self.name + suffix, numbers))
         return columns
+
+
+def latex_tabular(columns: list[Column], footnotes: list[str]) -> str:
+    """The rows' names and the other columns of text share the width that the numbers leave."""
+    spare = PAGE_WIDTH - sum(column.narrowest() + COLUMN_GAP for column in columns)
+    widths = [column.narrowest() for column in columns]
+    growing = [index for index, column in enumerate(columns) if column.is_text() or index == 0]
+    for index in growing:
+        widths[index] += max(0, spare) // len(growing)
+    alignments = "".join("l" if column.is_text() else "r" for column in columns)
+
+    lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule"]
+    lines += latex_lines([readable(column.name) for column in columns], widths)
+    lines.append(r"\midrule")
+    for row in zip(*(column.cells for column in columns), strict=True):
+        lines += latex_lines([cell_text(cell) for cell in row], widths)
+    lines.append(r"\bottomrule")
+    for note in footnotes:
+        for line in textwrap.wrap(note, PAGE_WIDTH - COLUMN_GAP):
+            lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {latex_text(line)}}} \\")
+    lines.append(r"\end{tabular}")
+    return "\n".join(lines) + "\n"
 
 
 @dataclass
@@ -133,26 +159,17 @@ class Table:
         return "".join(f"| {' | '.join(line)} |\n" for line in lines)
 
     def latex(self) -> str:
-        """Needs the booktabs package. The columns of text share the width that the numbers leave."""
-        columns = [column for column in self.columns() if column.name not in self.footnotes]
-        taken = sum(column.width() for column in columns if not column.is_text()) + COLUMN_GAP * len(columns)
-        text_columns = max(1, sum(column.is_text() for column in columns))
-        text_width = max(NARROWEST_TEXT, (PAGE_WIDTH - taken) // text_columns)
-        widths = [text_width if column.is_text() else column.width() for column in columns]
-        widths[0] = text_width  # it names the rows, even if there are none
-        alignments = "".join("l" if column.is_text() else "r" for column in columns)
-
-        lines = [rf"\begin{{tabular}}{{{alignments}}}", r"\toprule"]
-        lines += latex_lines([readable(column.name) for column in columns], widths)
-        lines.append(r"\midrule")
-        for row in zip(*(column.cells for column in columns), strict=True):
-            lines += latex_lines([cell_text(cell) for cell in row], widths)
-        lines.append(r"\bottomrule")
-        for note in self.footnote_texts():
-            for line in textwrap.wrap(note, PAGE_WIDTH - COLUMN_GAP):
-                lines.append(rf"\multicolumn{{{len(columns)}}}{{l}}{{\footnotesize {latex_text(line)}}} \\")
-        lines.append(r"\end{tabular}")
-        return "\n".join(lines) + "\n"
+        """Needs the booktabs package. Columns that do not fit a page go on in further tables, each with the rows' names."""
+        names, *others = [column for column in self.columns() if column.name not in self.footnotes]
+        parts = [[names]]
+        for column in others:
+            needed = sum(each.narrowest() + COLUMN_GAP for each in [*parts[-1], column])
+            if needed > PAGE_WIDTH and len(parts[-1]) > 1:
+                parts.append([names])
+            parts[-1].append(column)
+        tabulars = [latex_tabular(columns, []) for columns in parts[:-1]]
+        tabulars.append(latex_tabular(parts[-1], self.footnote_texts()))
+        return "\n".join(tabulars)
 
     def footnote_texts(self) -> list[str]:
         """One for each value in a footnoted column. It names the rows that have the value, unless all do."""

@@ -59,7 +59,7 @@ def metrics(seeds: list[Evaluation]) -> Metrics:
 
 
 def continual_table(groups: list[Group]) -> Table:
-    table = Table(["Experiment", "Seeds", *METRICS, LEFT_OUT], [], intervals=METRICS)
+    table = Table(["Experiment", "Seeds", *METRICS, LEFT_OUT], [], intervals=METRICS, footnotes=(LEFT_OUT,))
     for group in groups:
         seeds = [run.result for run in group.runs]
         if seeds[0].sequence:

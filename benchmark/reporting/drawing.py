@@ -4,10 +4,14 @@ import textwrap
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
 from matplotlib import colormaps
+from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.colors import to_hex
 from matplotlib.figure import Figure
+from matplotlib.patches import Patch
+from numpy.typing import ArrayLike
 
 from ..common.errors import shortened
 from ..common.tables import readable
@@ -29,6 +33,8 @@ COLOURS = [to_hex(colormaps["tab20"](index)) for index in [*range(0, 20, 2), *ra
 DASHES = [(), (4, 2), (1, 1.5), (6, 2, 1, 2), (2, 3), (8, 4), (1, 3)]
 MARKERS = "os^Dvp<>h"
 GREY = "0.4"
+BAND = "A band runs from the lowest seed to the highest"
+BAND_OPACITY = 0.15
 LEGEND_WIDTH = 110  # characters
 LONGEST_TASK_NAME = 36  # characters
 
@@ -86,11 +92,16 @@ def task_label(task: str) -> str:
     return shortened(readable(task), LONGEST_TASK_NAME)
 
 
+def draw_range(axes: Axes, x: ArrayLike, lowest: ArrayLike, highest: ArrayLike, look: Look) -> None:
+    if not np.array_equal(lowest, highest):
+        axes.fill_between(x, lowest, highest, color=look.colour, alpha=BAND_OPACITY, linewidth=0, label=BAND)
+
+
 def draw_band(axes: Axes, curve: Curve, look: Look, label: str, marked: slice) -> None:
     """The mean over seeds, and a band from the lowest seed to the highest. The `marked` points get markers."""
     percent = 100 * curve.success
     axes.plot(curve.x, percent.mean(0), label=label, markevery=marked, clip_on=False, **look.line())
-    axes.fill_between(curve.x, percent.min(0), percent.max(0), color=look.colour, alpha=0.15, linewidth=0)
+    draw_range(axes, curve.x, percent.min(0), percent.max(0), look)
 
 
 def set_success_axis(axes: Axes) -> None:
@@ -105,13 +116,15 @@ def protocol_caption(protocol: str) -> str:
 
 def captioned(figure: Figure, heading: str, protocols: Iterable[str]) -> Figure:
     """Adds the legend below the figure, which grows to hold it, and names the protocols above."""
-    lines = {}
+    marks: dict[str, Artist] = {}
     for axes in figure.axes:
-        for line in axes.lines:
-            label = str(line.get_label())
-            if not label.startswith("_child"):  # matplotlib's name for a line that was given none
-                lines[" " + textwrap.fill(label, LEGEND_WIDTH)] = line  # the space keeps a label that begins with _
-    figure.legend(lines.values(), lines.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4, frameon=False)
+        for mark in [*axes.lines, *axes.patches]:
+            label = str(mark.get_label())
+            if label and not label.startswith("_child"):  # matplotlib's name for a line that was given none
+                marks[" " + textwrap.fill(label, LEGEND_WIDTH)] = mark  # the space keeps a label that begins with _
+    if any(band.get_label() == BAND for axes in figure.axes for band in axes.collections):
+        marks[" " + BAND] = Patch(color=GREY, alpha=BAND_OPACITY, linewidth=0)
+    figure.legend(marks.values(), marks.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4, frameon=False)
     captions = dict.fromkeys(map(protocol_caption, protocols))
     figure.suptitle(f"{heading}: " + "\n".join(captions), size=8, color="0.3")
     return figure

@@ -14,7 +14,19 @@ from matplotlib.ticker import EngFormatter
 from ..common.tables import readable
 from .comparison import Pair
 from .curves import Curve, curve_goals, curves, has_curve, stages
-from .drawing import GREY, STYLE, Looks, captioned, counted, draw_band, legend_label, nth_look, set_success_axis, task_label
+from .drawing import (
+    GREY,
+    STYLE,
+    Looks,
+    captioned,
+    counted,
+    draw_band,
+    draw_range,
+    legend_label,
+    nth_look,
+    set_success_axis,
+    task_label,
+)
 from .groups import Group, by_split
 from .official import adaptation_curve, protocol_but_for_adaptation
 from .published import PUBLISHED
@@ -88,7 +100,7 @@ def draw_published(axes: Axes, benchmark: str, first_look: int) -> None:
         budget = f"{line.steps} steps" if line.steps else "budget unknown"
         label = f"Published {line.method}: {100 * line.success:.1f} ({line.statistic}, {budget})"
         look = nth_look(first_look + index)
-        axes.axhline(100 * line.success, color=look.colour, linestyle=(0, look.dashes), linewidth=0.9, zorder=1, label=label)
+        axes.axhline(100 * line.success, color=look.colour, linestyle=(0, look.dashes), linewidth=1.1, zorder=1, label=label)
 
 
 def mark_task_switches(axes: Axes, groups: list[Group]) -> None:
@@ -141,7 +153,7 @@ def per_task_figure(groups: list[Group]) -> Figure:
             (stage.start, stage.end) for group in members for stage in stages(group.runs[0]) if stage.task == scored.task
         }
         for start, end in trained:
-            axes.axvspan(start, end, color="0.88", zorder=0)
+            axes.axvspan(start, end, color="0.88", zorder=0, label="While training on this task")
         axes.set_title(scored.label(), size=8)
         if index % columns == 0:
             axes.set_ylabel("Success (%)")
@@ -195,19 +207,23 @@ def final_task_figure(groups: list[Group]) -> Figure:
     return captioned(figure, "Final evaluation", protocols(groups))
 
 
-def difference_figure(pairs: list[Pair]) -> Figure:
+def difference_figure(pairs: list[Pair], groups: list[Group]) -> Figure:
+    """Among `groups`, each experiment has the look that it has in the baseline's other figures."""
+    benchmark = pairs[0].baseline.config.benchmark
+    looks = Looks(sorted(groups, key=lambda group: group.config.benchmark != benchmark))
     pairs = [pair for pair in pairs if not pair.group.part.endswith("unseen tasks only")]  # their split has those tasks
     tasks = list(dict.fromkeys(ScoredTask(task, pair.group.split) for pair in pairs for task in pair.shared_tasks()))
-    looks = Looks(pair.group for pair in pairs)
+    compared = Looks(pair.group for pair in pairs)
     figure = Figure()
-    axes = task_rows(figure, tasks, len(looks))
+    axes = task_rows(figure, tasks, len(compared))
     axes.axvline(0, color=GREY, linewidth=0.8)
     has_intervals = False
     for pair in pairs:
         look = looks.of(pair.group)
         label = f"{legend_label(pair.group)} − {legend_label(pair.baseline)}"
         for task, gap in pair.task_differences().items():
-            height = tasks.index(ScoredTask(task, pair.group.split)) + offset_in_row(looks.index(pair.group), len(looks))
+            row = tasks.index(ScoredTask(task, pair.group.split))
+            height = row + offset_in_row(compared.index(pair.group), len(compared))
             axes.plot(100 * gap.value, height, look.marker, color=look.colour, markersize=4, label=label)
             if gap.low is not None and gap.high is not None:
                 axes.hlines(height, 100 * gap.low, 100 * gap.high, color=look.colour, linewidth=1, alpha=0.6)
@@ -233,9 +249,9 @@ def split_panels(figure: Figure, titles: list[str], x_label: str) -> dict[str, A
 
 def per_episode_figure(parts: list[Group]) -> Figure:
     """Success in each episode of a trial."""
+    looks = Looks(parts)
     parts = [part for part in parts if part.split]
     members = by_part(parts)
-    looks = Looks(parts)
     figure = Figure()
     panels = split_panels(figure, list(members), "Episode of the trial")
     for title, axes in panels.items():
@@ -270,7 +286,7 @@ def adaptation_figure(parts: list[Group]) -> Figure:
             lowest = [100 * seeds.min() for seeds in by_point]
             highest = [100 * seeds.max() for seeds in by_point]
             axes.plot(list(points), means, label=legend_label(sparsest), **look.line())
-            axes.fill_between(list(points), lowest, highest, color=look.colour, alpha=0.15, linewidth=0)
+            draw_range(axes, list(points), lowest, highest, look)
             used_protocols.append(protocol_but_for_adaptation(sparsest.runs[0].result))
     return captioned(figure, "After adapting", used_protocols)
 
@@ -297,7 +313,7 @@ def benchmark_figures(groups: list[Group], published: bool, minutes: bool) -> di
 def save_figures(groups: list[Group], pairs: list[Pair], folder: Path, published: bool, minutes: bool) -> None:
     figures = benchmark_figures(groups, published, minutes)
     if pairs:
-        figures[f"{pairs[0].baseline.config.benchmark}-differences"] = difference_figure(pairs)
+        figures[f"{pairs[0].baseline.config.benchmark}-differences"] = difference_figure(pairs, groups)
     for name, figure in figures.items():
         for suffix in (".png", ".pdf"):
             figure.savefig(folder / (re.sub(r"[^\w-]", "_", name) + suffix))

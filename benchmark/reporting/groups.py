@@ -125,6 +125,7 @@ def identity(run: Run) -> Json:
         "scored_tasks": [(sorted(scores.by_task), len(scores.by_episode)) for scores in scored if scores],
         "saved_at": run.saved_at,
         "outside": record.outside is not None,
+        "declared_steps": run.result.env_steps if record.outside is not None else None,
     }
 
 

@@ -1,4 +1,4 @@
-"""A clone is small, and its published runs still name their code."""
+"""A clone is small, and our runs in it still name their code."""
 
 import hashlib
 import subprocess
@@ -14,12 +14,13 @@ def git(*arguments):
     return subprocess.run(["git", *arguments], cwd=ROOT, capture_output=True, check=True).stdout
 
 
-def test_the_tracked_files_take_at_most_20_megabytes():
-    paths = [ROOT / name for name in git("ls-files", "-z").decode().split("\0")]
-    assert sum(path.stat().st_size for path in paths if path.is_file()) <= 20_000_000
+@pytest.mark.parametrize(("files", "megabytes"), [(".", 40), (":!benchmark/results", 12)])
+def test_the_tracked_files_are_small(files, megabytes):
+    paths = [ROOT / name for name in git("ls-files", "-z", files).decode().split("\0")]
+    assert 0 < sum(path.stat().st_size for path in paths if path.is_file()) < megabytes * 1e6
 
 
-def test_each_published_run_names_a_commit_that_holds_its_code():
+def test_each_of_our_runs_names_a_commit_that_holds_its_code():
     if git("rev-parse", "--is-shallow-repository").strip() == b"true":
         pytest.skip("needs the history")
     assert RUNS
@@ -32,6 +33,6 @@ def test_each_published_run_names_a_commit_that_holds_its_code():
         assert not (run / "script.py").exists()
 
 
-def test_git_ignores_no_published_run():
+def test_git_ignores_none_of_our_runs():
     ignored = subprocess.run(["git", "check-ignore", "--no-index", *RUNS], cwd=ROOT, capture_output=True, text=True)
     assert (ignored.stdout, ignored.stderr) == ("", "")

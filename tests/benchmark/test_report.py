@@ -1,21 +1,27 @@
 """The report: reading run folders, pooling, tables, figures and comparisons."""
 
+import cProfile
 import csv
 import io
 import json
+import pstats
+import re
 import shutil
 import subprocess
 import sys
 
 import numpy as np
 import pytest
-from helpers import ROOT, call, tool
+from helpers import ROOT, call, template, tool, train_with
 from matplotlib import rc_context
 
+from benchmark import evaluate
 from benchmark import report as command
 from benchmark.common.errors import UserError
 from benchmark.common.tables import Estimate, Table
 from benchmark.reporting import figures
+from benchmark.reporting.comparison import paired_parts
+from benchmark.reporting.curves import curves
 from benchmark.reporting.groups import group_runs
 from benchmark.reporting.output import report
 from benchmark.reporting.runs import find_runs
@@ -140,7 +146,7 @@ def test_names_stay_text():
 def test_curves_interpolate_between_seeds(tmp_path):
     write_run(tmp_path / "1", 1, scores=(1, 1), steps=(100, 300))
     write_run(tmp_path / "2", 2, scores=(0.5, 0.5), steps=(200, 300))
-    x, success = figures.curves(group_runs(find_runs([tmp_path]))[0], "env_steps")
+    x, success = curves(group_runs(find_runs([tmp_path]))[0], "env_steps")
     assert (x.tolist(), success.tolist()) == ([200, 300], [[0.5, 1], [0, 0.5]])
 
 
@@ -454,14 +460,14 @@ def test_runs_with_other_budgets_compare_at_a_common_step(tmp_path, capsys):
     assert "not evaluated at step 2,000; the nearest evaluation is at 200" in capsys.readouterr().out
 
 
-def test_a_copy_of_a_script_compares_with_a_published_run(tmp_path, capsys):
-    published = RESULTS / "mtsac_mt/plain-mt10"
-    for path in shutil.copytree(published, tmp_path / "mine", ignore=shutil.ignore_patterns("*.pt")).glob("*/config.json"):
+def test_a_copy_of_a_script_compares_with_one_of_our_runs(tmp_path, capsys):
+    ours = RESULTS / "mtsac_mt/plain-mt10"
+    for path in shutil.copytree(ours, tmp_path / "mine", ignore=shutil.ignore_patterns("*.pt")).glob("*/config.json"):
         config = json.loads(path.read_text())
         config["run"] |= {"code": [{"sha256": "edited"}], "training_environment": None, "environment_sha256": None}
         config.pop("critic", None)
         path.write_text(json.dumps(config))
-    (row,) = compared(capsys, tmp_path, "--baseline", published).values()
+    (row,) = compared(capsys, tmp_path, "--baseline", ours).values()
     assert (row["Experiment"], row["Difference (points)"]) == ("mtsac_mt mt10 code=edited", "0.0")
     assert row["Verdict"] == "too few seeds to tell"
 
@@ -493,3 +499,211 @@ def test_methods_of_one_script_are_named_by_the_method_alone(tmp_path, capsys):
 
 def test_the_runs_that_the_scripts_write_are_reported(finished, finished_meta_rl, capsys):
     assert [row["Seeds"] for row in compared(capsys, finished, finished_meta_rl).values()] == ["1"] * 3
+
+
+def test_the_work_grows_in_proportion_to_the_experiments(tmp_path, capsys):
+    calls = []
+    for count in (20, 200):
+        folder = tmp_path / str(count)
+        for index in range(count):
+            write_run(folder / str(index), 1, gamma=index, run=trained_by(f"{index:08}"))
+        with cProfile.Profile() as profile:
+            assert report([folder], None, baseline=str(folder / "0")) == 0
+        calls.append(pstats.Stats(profile).total_calls)
+    assert calls[1] < 12 * calls[0]
+
+
+def test_the_tasks_that_forward_transfer_leaves_out_are_counted(capsys):
+    assert report([RESULTS / "sac_cw/cw10/clonex"], None, style="markdown") == 0
+    header, _, row = re.search(r"^.*Forward transfer.*\n.*\n.*", capsys.readouterr().out, re.MULTILINE)[0].splitlines()
+    assert header.endswith("| Tasks left out of forward transfer |") and row.endswith("| 2 |")
+
+
+# ---- LaTeX ----
+
+
+def widest_tabular(latex):
+    """In characters, with two between columns."""
+    widths = []
+    for tabular in re.findall(r"\\toprule\n(.*?)\\end", latex, re.DOTALL):
+        tabular = re.sub(r"\\multicolumn{\d+}{l}{\\footnotesize|\\(mid|bottom)rule|[\\{}]", "", tabular)
+        rows = [[len(cell.strip()) for cell in line.split(" & ")] for line in tabular.splitlines()]
+        columns = zip(*(row for row in rows if len(row) > 1), strict=True)
+        widths += [sum(max(column) + 2 for column in columns), *(row[0] for row in rows)]
+    return max(widths)
+
+
+@pytest.mark.parametrize("folders", ["*/plain-mt10", "*/plain-ml10", "sac_cw/cw10", "mtsac_mt/ablation"])
+def test_every_latex_table_fits_a_page(capsys, folders):
+    folders = sorted(RESULTS.glob(folders))
+    first = group_runs(find_runs(folders))[0].name
+    assert report(folders, None, style="latex", baseline=first, labels=[(first, "Ours")]) == 0
+    assert widest_tabular(capsys.readouterr().out) <= 90
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_latex_table_of_any_shape_fits_a_page_and_keeps_every_number(seed):
+    rng = np.random.default_rng(seed)
+    names = [" ".join("x" * length for length in rng.integers(1, 60, 3)) for _ in range(rng.integers(2, 30))]
+    numbers = rng.choice(np.arange(100, 1000), (3, len(names) - 1), replace=False).tolist()
+    latex = Table(names, [[names[0], *row] for row in numbers]).latex()
+    assert widest_tabular(latex) <= 90
+    assert sorted(map(int, re.findall(r"\d{3}", latex))) == sorted(sum(numbers, []))
+
+
+# ---- Figures ----
+
+
+def figures_of(*folders):
+    return figures.benchmark_figures(group_runs(find_runs(folders)), published=True, minutes=False)
+
+
+def legend_of(figure):
+    return [text.get_text().strip() for text in figure.legends[0].texts]
+
+
+def lines_named(axes, beginning):
+    return [line for line in axes.lines if line.get_label().startswith(beginning)]
+
+
+@pytest.mark.parametrize(("folder", "benchmark"), [("rl2_transformer_ml/ml45", "ml45"), ("te_ppo_mt50/mt50", "mt50")])
+def test_tasks_get_final_scores_in_place_of_curves_that_rest_on_a_goal_or_two(folder, benchmark):
+    drawn = figures_of(RESULTS / folder)
+    (axes,) = drawn[f"{benchmark}-tasks"].axes
+    assert axes.get_xlabel().startswith("Final success") and len(axes.get_yticks()) == 50
+    assert re.search("[12] goals? per task before the last point", legend_of(drawn[f"{benchmark}-success"])[0])
+
+
+def test_the_curves_of_tasks_name_the_goals_that_they_rest_on():
+    figure = figures_of(RESULTS / "mtsac_mt/mt10")["mt10-tasks"]
+    assert len(figure.axes) == 10 and "10 goals per task before the last point" in legend_of(figure)[0]
+    assert figure.get_suptitle() == "Last point: multi-task/50-goals/500-steps"
+
+
+def test_a_continual_runs_switches_of_task_are_marked():
+    drawn = figures_of(RESULTS / "sac_cw/cw10/clonex")
+    switches = lines_named(drawn["cw10-success"].axes[0], "A switch of task")
+    assert sorted(line.get_xdata()[0] for line in switches) == list(range(150_000, 1_500_000, 150_000))
+    assert "While training on this task" in legend_of(drawn["cw10-tasks"])
+
+
+def test_equal_curves_and_the_published_lines_can_be_told_apart(tmp_path):
+    for name in ("first", "second"):
+        write_run(tmp_path / name, 1, exp_name=name)
+    figure = figures_of(tmp_path)["mt10-success"]
+    first, second, *published = figure.axes[0].lines
+    assert len(published) == 5 and len({line.get_color() for line in figure.axes[0].lines}) == 7
+    assert second.is_dashed() and first.get_marker() != second.get_marker()
+    assert not any("band" in text for text in legend_of(figure))
+
+
+@pytest.mark.parametrize(("seeds", "has_intervals"), [(1, False), (3, True)])
+def test_the_figure_of_differences_speaks_of_intervals_only_if_it_has_some(tmp_path, seeds, has_intervals):
+    experiment(tmp_path / "base", STEADY[:seeds])
+    experiment(tmp_path / "mine", STEADY[:seeds] + 0.1)
+    base, mine = group_runs(find_runs([tmp_path]))
+    (axes,) = figures.difference_figure(paired_parts([base, mine], base), [base, mine]).axes
+    assert ("interval" in axes.get_xlabel(), bool(axes.collections)) == (has_intervals, has_intervals)
+
+
+def test_adapt_is_marked_and_each_method_has_one_colour_in_every_panel_of_every_figure():
+    folders = RESULTS / "maml_trpo_ml/plain-ml10", RESULTS / "pearl_ml/plain-ml10"
+    drawn = figures_of(*folders)
+    for axes in drawn["ml10-episodes"].axes:
+        assert [line.get_xdata()[0] for line in lines_named(axes, "adapt() is called")] == [10.5]
+    experiments = group_runs(find_runs(folders))
+    differences = figures.difference_figure(paired_parts(experiments, experiments[0]), experiments)
+    panels = [axes for figure in [*drawn.values(), differences] for axes in figure.axes]
+    maml, pearl = ({line.get_color() for axes in panels for line in lines_named(axes, name)} for name in ("maml", "pearl"))
+    assert len(maml) == len(pearl) == 1 and maml != pearl
+
+
+# ---- Outside agents, saved policies and adaptation curves ----
+
+
+def write_outside_agent(folder, seed, scores=(1.0, 0.5), steps=200):
+    record = {"outside": {"file": "theirs.py", "path": f"model{seed}.zip"}}
+    write_run(folder, seed, scores, exp_name="theirs", run=record)
+    (folder / "evals.jsonl").unlink()
+    result = {"env_steps": steps, "success": np.mean(scores), "by_task": dict(zip("ab", scores, strict=True))}
+    (folder / "result.json").write_text(json.dumps(result | {"protocol": "standard"}))
+
+
+@pytest.mark.parametrize(
+    ("steps", "verdict"),
+    [
+        (200, "better"),
+        (900, "not comparable: differs in steps"),
+        (None, "not comparable: differs in steps, which an outside agent does not declare"),
+    ],
+)
+def test_an_outside_agents_seeds_are_pooled_and_set_beside_our_runs(tmp_path, capsys, steps, verdict):
+    experiment(tmp_path / "ours", STEADY)
+    for seed, scores in enumerate(STEADY + 0.4):
+        write_outside_agent(tmp_path / f"theirs/{seed}", seed, scores, steps)
+    row = compared(capsys, tmp_path)["theirs mt10 (outside agent)"]
+    assert (row["Seeds"], row["Mean success (%)"], row["Steps"], row["Minutes"]) == ("3", "75.0", str(steps or ""), "")
+    (row,) = compared(capsys, tmp_path, "--baseline", tmp_path / "ours").values()
+    assert row["Verdict"] == verdict
+    (line,) = lines_named(figures_of(tmp_path)["mt10-success"].axes[0], "theirs")
+    assert line.get_ydata()[-1] == pytest.approx(75) and (steps is None or list(line.get_xdata()) == [steps])
+
+
+def test_outside_agents_that_declare_other_steps_are_not_pooled(tmp_path):
+    for seed, steps in enumerate([100, 100, 200, None]):
+        write_outside_agent(tmp_path / str(seed), seed, steps=steps)
+    assert list(groups(tmp_path).values()) == [[0, 1], [2], [3]]
+
+
+def test_the_folders_that_evaluate_writes_compare_with_a_run_on_the_same_goals(finished, tmp_path, capsys):
+    problem = "--benchmark mt-custom --tasks reach-v3 push-v3 --goals 2 --episode-length 12 --env-steps 800".split()
+    for seed in (1, 2):
+        assert call(evaluate, "--agent", "random", *problem, "--seed", seed, "--out", tmp_path / str(seed)) == 0
+    capsys.readouterr()
+    (row,) = compared(capsys, tmp_path, "--baseline", finished).values()
+    assert (row["Experiment"], row["Seeds"]) == ("random mt-custom (outside agent)", "2")
+    assert row["Verdict"] == "too few seeds to tell"
+
+
+def test_runs_with_and_without_outcomes_by_goal_are_pooled(tmp_path):
+    for seed in (1, 2):
+        write_run(tmp_path / str(seed), seed)
+    edit(tmp_path / "2/result.json", by_goal={"a": [1.0, 1.0], "b": [0.0, 1.0]})
+    assert groups(tmp_path) == {"sac mt10": [1, 2]}
+
+
+def test_saved_policies_count_only_when_they_are_named_and_pool_by_their_step(tmp_path, capsys):
+    for seed in (1, 2):
+        train_with(template, tmp_path / f"seed{seed}", "--seed", seed, "--save-every", 80)
+    assert groups(tmp_path) == {"template mt-custom": [1, 2]}
+    capsys.readouterr()
+    rows = compared(capsys, tmp_path, *sorted(tmp_path.glob("*/step-*")))
+    assert {name: (row["Seeds"], row["Steps"]) for name, row in rows.items()} == {
+        "template mt-custom": ("2", "240"),
+        **{f"template mt-custom at step {step}": ("2", str(step)) for step in (80, 160, 240)},
+    }
+
+
+def test_the_curve_over_adaptation_episodes_pools_seeds_and_starts_at_the_stronger_control(tmp_path, capsys):
+    def scores(rate, episodes):
+        protocol = OFFICIAL.replace("13", str(episodes + 3)) + ("" if episodes else "/memory-wiped")
+        by_task = dict.fromkeys("abc", rate)
+        return {"success": rate, "by_task": by_task, "protocol": protocol, "adaptation_episodes": episodes}
+
+    for seed in (1, 2):
+        write_meta_run(tmp_path / str(seed), seed)
+        control = scores(0.1, 0) | {"by_actions": {"mean": scores(0.1, 0), "sampled": scores(0.2, 0)}}
+        entries = {"0 episodes": control, "1 episode": scores(0.2 * seed, 1), "10 episodes": scores(0.9, 10)}
+        saved = {f"policy test, after {count}": entry for count, entry in entries.items()}
+        (tmp_path / f"{seed}/adaptation.json").write_text(json.dumps(saved))
+    assert "sac ml25, test split 1 2 30.0 " + OFFICIAL.replace("13", "4") in printed(tmp_path, capsys)
+    (line,) = figures_of(tmp_path)["ml25-adaptation"].axes[0].lines
+    assert line.get_xydata() == pytest.approx(np.array([[0, 20], [1, 30], [10, 90]]))
+
+
+def test_the_adaptation_curve_that_evaluate_saves_is_drawn(finished_meta_rl, tmp_path):
+    run = shutil.copytree(finished_meta_rl, tmp_path / "run")
+    flags = "--adaptation-episodes 0 1 3 --split test --goals 1 --episode-length 12".split()
+    assert call(evaluate, run, *flags, "--json", run / "adaptation.json") == 0
+    (axes,) = figures_of(run)["ml-custom-adaptation"].axes
+    assert (axes.get_title(), list(axes.lines[0].get_xdata())) == ("Test split", [0, 1, 3])
