@@ -25,7 +25,7 @@ TIME_LIMIT = 1800  # seconds for any one check
 STEPS = 24_000  # every script has begun to learn by then
 MOST_CORES = 16
 WORKER_COUNTS = (0, 1, 3, 7, 15)
-PROBLEMS = {  # by the ending of a script's name
+PROBLEMS: dict[str, Arguments] = {  # by the ending of a script's name
     "ml": ["--benchmark", "ml10", "--episode-length", 150],  # with longer episodes, an iteration takes the whole budget
     "cw": ["--benchmark", "cw10"],
 }

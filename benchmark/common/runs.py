@@ -194,8 +194,10 @@ class Evaluation(Scores):
     def check_stages(self) -> Self:
         if not self.sequence:
             return self
-        staged = [self.by_stage, self.when_learned, self.learning_curves, self.curves_alone or self.learning_curves]
-        has_every_stage = all(len(items) == len(self.sequence) for items in staged)
+        stage_counts = {len(self.by_stage), len(self.when_learned), len(self.learning_curves)}
+        if self.curves_alone:
+            stage_counts.add(len(self.curves_alone))
+        has_every_stage = stage_counts == {len(self.sequence)}
         curve_lengths = {len(curve) for curve in self.learning_curves + self.curves_alone}
         if not has_every_stage or len(curve_lengths) > 1 or 0 in curve_lengths:
             raise ValueError("every stage of the sequence needs its scores and its curve")

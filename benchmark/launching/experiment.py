@@ -5,12 +5,12 @@ import shlex
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 from ..common.errors import UserError
 from ..common.files import LAUNCH_LOG, RESULT, script_hash
 from ..common.runs import read_config
+from ..common.scripts import BUNDLED
 from ..filming.backend import choose_backend
 from ..reporting.folder import check_report_folder
 from ..reporting.output import report
@@ -23,15 +23,21 @@ VIDEO_TOOL = Path(__file__).parents[1] / "video.py"
 LINES_OF_A_FAILURE = 15
 
 
-def warn_of_other_code(job: Job) -> None:
-    with suppress(UserError):  # it has not started; or the script, or the report, names the damage
-        hashes = {stage.sha256 for stage in read_config(job.folder).run.code}
-        if hashes - {script_hash(job.script)}:
-            print(f"warning: other code trained {job.name}. To train it afresh, choose another --out.", file=sys.stderr)
+def was_trained_by_other_code(job: Job) -> bool:
+    try:
+        record = read_config(job.folder).run
+    except UserError:  # it has not started; or the script, or the report, names the damage
+        return False
+    todays_hashes = {script_hash(job.script)}
+    imported = BUNDLED.get(Path(record.script).stem)
+    if imported and job.begun_by() in todays_hashes:  # a run records the script that a launched file imports
+        todays_hashes.add(script_hash(imported))
+    return any(stage.sha256 not in todays_hashes for stage in record.code)
 
 
 def announce(job: Job, dry_run: bool) -> None:
-    warn_of_other_code(job)
+    if was_trained_by_other_code(job):
+        print(f"warning: other code trained {job.name}. To train it afresh, choose another --out.", file=sys.stderr)
     is_finished = job.status() == "finished"
     if dry_run:
         prefix = "# finished: " if is_finished else ""

@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from ..common.files import LAUNCH_LOG, LAUNCH_RECORD, RESULT, read_launch_record
+from ..common.files import CONFIG, LAUNCH_LOG, LAUNCH_RECORD, RESULT, read_launch_record, script_hash
 from .folders import write_atomically
 
 MOST_WORKERS = 15  # as in the scripts
@@ -34,8 +34,14 @@ class Job:
 
     def record(self, status: str, **details: object) -> None:
         self.folder.mkdir(parents=True, exist_ok=True)
-        record = {"status": status, "command": self.identity, **details}
+        record = {"status": status, "command": self.identity, "begun_by": self.begun_by(), **details}
         write_atomically(self.folder / LAUNCH_RECORD, (json.dumps(record) + "\n").encode())
+
+    def begun_by(self) -> str | None:
+        """The hash of the file that was launched to begin the run. None if no launcher began it."""
+        if (self.folder / CONFIG).exists():
+            return read_launch_record(self.folder).get("begun_by")
+        return script_hash(self.script)
 
     def status(self) -> str:
         """One of waiting, running, stopped, failed and finished."""

@@ -52,7 +52,8 @@ def seconds_to_play(env: gymnasium.Env, goal: metaworld.Task, actions: np.ndarra
         started = time.perf_counter()
         for action in actions:
             env.step(action)
-        return time.perf_counter() - started
+        seconds = time.perf_counter() - started
+    return seconds
 
 
 def speeds_with_experts(tasks: Sequence[str], steps: int) -> Speeds:

@@ -309,6 +309,17 @@ def test_a_finished_seed_of_different_code_is_named_and_reported_apart(run_sh, t
     assert len((tmp_path / "out/report/summary.csv").read_text().splitlines()) == 3
 
 
+def test_a_file_that_imports_a_script_is_other_code_only_once_it_has_changed(run_sh, finished, tmp_path):
+    mine = tmp_path / "mine.py"
+    copy_the_run = f"shutil.copytree({str(finished)!r}, sys.argv[sys.argv.index('--run-dir') + 1], dirs_exist_ok=True)"
+    mine.write_text(f"import shutil, sys; {copy_the_run}")  # which names MT-SAC as its code, as if this file had imported it
+    arguments = mine, "--seeds", 1, "--out", tmp_path / "out"
+    assert run_sh(*arguments)[0] == 0
+    assert "warning" not in run_sh(*arguments)[1]
+    mine.write_text(mine.read_text() + "# changed")
+    assert "warning: other code trained seed1" in run_sh(*arguments)[1]
+
+
 @pytest.mark.parametrize(("words", "out"), [([], "runs/baselines"), (["meta"], "runs/meta-baselines")])
 def test_make_baselines_states_its_cost_and_would_repeat_our_runs(tmp_path, monkeypatch, capsys, words, out):
     monkeypatch.chdir(tmp_path)
