@@ -1,8 +1,11 @@
-"""MT-SAC's replay, losses, curriculum and agent."""
+"""MT-SAC's replay buffer, losses, aids and agent."""
 
+import copy
+import functools
 import gc
 import json
 import math
+import re
 import shutil
 import subprocess
 import sys
@@ -14,14 +17,20 @@ import pytest
 import torch
 from helpers import (
     ROOT,
+    TINY,
+    UNSCORED,
     compile_and_count_graphs,
     goals_of,
     last_gradient,
     learned,
     needs_cuda,
+    on_each,
     score_on_stock_metaworld,
     started,
     train,
+    train_with,
+    variants,
+    without_aids,
     wrap_envs,
 )
 from torch._subclasses.fake_tensor import FakeTensorMode
@@ -37,22 +46,28 @@ def small(preset="fast", **changes):
     return sac.Args(**sac.preset_settings(sac.Args(preset=preset), 3) | sizes | changes)
 
 
-def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
+def blank(replay, tasks):
+    return replay.blank_episodes(len(tasks))._replace(task=torch.as_tensor(tasks).float())
+
+
+def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2), kind=sac.AidedReplay):
     torch.manual_seed(0)
-    replay = sac.Replay(3, args, device)
-    episodes = {name: torch.rand(len(tasks), *array.shape[1:]) for name, array in replay.arrays.items()}
-    replay.add(episodes | {"task": torch.tensor(tasks), "unplayed": torch.zeros(len(tasks))})
+    replay = kind(3, args, device)
+    episodes = blank(replay, tasks)
+    for field in (episodes.obs, episodes.action, episodes.reward, episodes.success):
+        field.uniform_()
+    replay.store(episodes)
     replay.plan(np.ones(3), 0.5)
     return replay
 
 
 def test_windows_match_numbers_worked_by_hand():
     args = small(episode_length=6, action_repeat=2, n_step=2, gamma=0.5**0.5, batch_size=200, buffer_size=12)
-    replay = sac.Replay(1, args.model_copy(update={"rescue": False, "reward_power": 1}), CPU)
+    replay = sac.Replay(1, args, CPU)
     obs = torch.arange(8.0).view(2, 4, 1).expand(-1, -1, sac.count_features(args))  # episodes 0 1 2 3 and 4 5 6 7
     rewards = torch.tensor([[1.0, 2, 4], [0, 3, 6]])
-    replay.add({"obs": obs, "action": obs[:, :3, :4], "reward": rewards, "task": torch.zeros(2)})
-    replay.stats["best_return"][:] = 4.5  # a scale of 2
+    replay.store(blank(replay, [0, 0])._replace(obs=obs, action=obs[:, :3, :4], reward=rewards))
+    replay.scaler.best_return[:] = 4.5  # a scale of 2
     replay.plan(np.ones(1), 0.5)
     batch = replay.sample()
     rows = torch.stack([batch.obs[:, 0], batch.action[:, 0], batch.reward, batch.discount, batch.next_obs[:, 0]], 1)
@@ -64,7 +79,7 @@ def test_windows_match_numbers_worked_by_hand():
         [5, 5, 12, 0.25, 7],
         [6, 6, 12, 0.5, 7],
     ]
-    assert torch.equal(replay.arrays["reward"], rewards)
+    assert torch.equal(replay.stored.reward, rewards)
 
 
 def test_batches_are_equal_per_task_however_uneven_the_replay():
@@ -73,10 +88,10 @@ def test_batches_are_equal_per_task_however_uneven_the_replay():
         batch = replay.sample()
         assert batch.task.bincount().tolist() == [4, 4, 4]
         for task, action in zip(batch.task, batch.action, strict=True):
-            assert (replay.arrays["action"][:5][replay.arrays["task"][:5] == task] == action).all(2).any()
+            assert (replay.stored.action[:5][replay.stored.task[:5] == task] == action).all(2).any()
 
 
-def test_a_task_with_no_episodes_gets_no_rows():
+def test_a_task_with_no_episodes_gets_no_samples():
     assert filled_replay(small(), tasks=(0, 2)).sample().task.bincount().tolist() == [6, 0, 6]
 
 
@@ -137,7 +152,7 @@ def test_a_change_to_sampling_reaches_the_agent(finished, monkeypatch):
 
 def test_a_temperature_moves_only_with_its_tasks_samples():
     args = small(policy_frequency=1)
-    learner = sac.Learner(3, args, filled_replay(args, tasks=(0, 2)), CPU)
+    learner = sac.SAC(3, args, filled_replay(args, tasks=(0, 2)), CPU)
     for _ in range(5):
         learner.update()
     assert (learner.log_alpha != math.log(args.alpha)).tolist() == [True, False, True]
@@ -171,7 +186,7 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
     graphs, gradients = compile_and_count_graphs(monkeypatch), []
     for compiled in (True, False):
         args = small(preset, compile=compiled, amp=amp)
-        learner = sac.Learner(3, args, filled_replay(args), CPU)
+        learner = sac.AidedSAC(3, args, filled_replay(args), CPU)
         for _ in range(4):
             learner.update()
         gradients.append([last_gradient(network) for network in (learner.actor, learner.critics)])
@@ -183,13 +198,15 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, preset, amp):
 @pytest.mark.parametrize("preset", PRESETS)
 def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
+    monkeypatch.setattr(sac.FusedAdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     args, device = small(preset), torch.device("meta")
-    learner = sac.Learner(3, args, sac.Replay(3, args, device), device)
+    learner = sac.AidedSAC(3, args, sac.AidedReplay(3, args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
         for _ in range(args.policy_frequency):
-            learner._update_all()
-    assert {weight.grad.device for weight in [*learner.actor_weights, *learner.critics.parameters()]} == {device}
+            learner.update()
+    assert {
+        weight.grad.device for weight in [*learner.actor.parameters(), *learner.critics.parameters(), learner.log_alpha]
+    } == {device}
 
 
 @needs_cuda
@@ -198,7 +215,7 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
 def test_cuda_updates_never_wait_for_the_host(preset, compiled):
     torch.compiler.reset()
     args, device = small(preset, compile=compiled), torch.device("cuda", 0)
-    learner = sac.Learner(3, args, filled_replay(args, device), device)
+    learner = sac.AidedSAC(3, args, filled_replay(args, device), device)
     for _ in range(10):
         learner.update()
     before = learner.log_alpha.detach().clone()
@@ -208,7 +225,8 @@ def test_cuda_updates_never_wait_for_the_host(preset, compiled):
             learner.update()
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert (learner.log_alpha != before).all() and learner.latest.isfinite().all()
+    assert (learner.log_alpha != before).all()
+    assert all(map(math.isfinite, learner.metrics().values()))
 
 
 @needs_cuda
@@ -252,19 +270,21 @@ def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(
 
 
 def test_the_reward_power_keeps_0_10_and_the_sign():
-    replay = sac.Replay(1, small(rescue=False, reward_power=0.5), CPU)
-    assert replay.shaped({"reward": torch.tensor([0, 0.1, 2.5, 10, -0.4])}).tolist() == pytest.approx([0, 1, 5, 10, -2])
+    replay = sac.AidedReplay(1, small(rescue=False, reward_power=0.5), CPU)
+    assert replay.shape_rewards(torch.tensor([0, 0.1, 2.5, 10, -0.4]), torch.ones(5)).tolist() == pytest.approx(
+        [0, 1, 5, 10, -2]
+    )
 
 
 @pytest.mark.parametrize(("rescue", "share"), [(True, 1 / 4 + 3 / 4 / 10), (False, 1 / 10)])
-def test_a_rare_success_gets_a_quarter_of_its_tasks_rows(rescue, share):
+def test_a_rare_success_gets_a_quarter_of_its_tasks_samples(rescue, share):
     args = small(rescue=rescue, elite=0, batch_size=4000, buffer_size=240)
-    replay, tasks = sac.Replay(2, args, CPU), torch.arange(20) % 2
-    episodes = {name: torch.zeros(20, *array.shape[1:]) for name, array in replay.arrays.items()}
-    episodes["action"] += torch.arange(20)[:, None, None]  # tells the episodes apart
-    if rescue:
-        episodes["success"][7, 2] = 1
-    replay.add(episodes | {"task": tasks})
+    replay = sac.AidedReplay(2, args, CPU)
+    tasks = torch.arange(20) % 2
+    episodes = blank(replay, tasks)
+    episodes.action.add_(torch.arange(20)[:, None, None])  # tells the episodes apart
+    episodes.success[7, 2] = 1
+    replay.add(episodes)
     replay.plan(np.ones(2), 0.5)
     torch.manual_seed(0)
     batch = replay.sample()
@@ -273,13 +293,13 @@ def test_a_rare_success_gets_a_quarter_of_its_tasks_rows(rescue, share):
     assert (episode[batch.task == 1] == 7).float().mean().item() == pytest.approx(share, abs=0.03)
 
 
-def test_the_best_episodes_by_return_get_a_quarter_of_their_tasks_rows():
-    replay = sac.Replay(3, small(elite=0.1, batch_size=12000, buffer_size=12 * 42), CPU)
+def test_the_best_episodes_by_return_get_a_quarter_of_their_tasks_samples():
+    replay = sac.AidedReplay(3, small(elite=0.1, batch_size=12000, buffer_size=12 * 42), CPU)
     tasks = torch.tensor([0, 1] * 20 + [2, 2])  # elites of 3 + 2 episodes, and a task with fewer than 3
-    episodes = {name: torch.zeros(42, *array.shape[1:]) for name, array in replay.arrays.items()}
-    episodes["action"] += torch.arange(42)[:, None, None]
-    episodes["reward"][:, 1] = torch.arange(42) * (1 - 2 * tasks)  # task 0 improves, and task 1 gets worse
-    replay.add(episodes | {"task": tasks})
+    episodes = blank(replay, tasks)
+    episodes.action.add_(torch.arange(42)[:, None, None])
+    episodes.reward[:, 1] = torch.arange(42) * (1 - 2 * tasks)  # task 0 improves, and task 1 gets worse
+    replay.add(episodes)
     replay.plan(np.ones(3), 0.5)
     torch.manual_seed(0)
     shares = replay.sample().action[:, 0].long().bincount() / 4000
@@ -290,7 +310,7 @@ def test_the_best_episodes_by_return_get_a_quarter_of_their_tasks_rows():
 
 def test_the_replay_holds_the_pushed_actions_that_were_played(tmp_path, monkeypatch):
     push = torch.tensor([9.0, -9, 0, 0])
-    monkeypatch.setattr(sac.Curriculum, "detours", lambda _, length: push.expand(length, 4, 4))
+    monkeypatch.setattr(sac.AidedExplorer, "_perturb_stalled_tasks", lambda explorer, _: explorer.perturbations.add_(push))
     train(tmp_path, "--total-timesteps", 80, "--features", "raw")
     episodes = torch.load(next(tmp_path.glob("replay/*")))["episodes"]
     assert (episodes["action"][..., :2] == torch.tensor([1, -1])).all()
@@ -299,7 +319,7 @@ def test_the_replay_holds_the_pushed_actions_that_were_played(tmp_path, monkeypa
 
 def test_the_saved_policy_is_the_moving_average_of_the_actor(tmp_path):
     args = small(average_over=4, policy_frequency=1)
-    learner = sac.Learner(3, args, filled_replay(args), CPU)
+    learner = sac.AidedSAC(3, args, filled_replay(args), CPU)
     expected = learner.actor.net[0].weight.detach().clone()
     for _ in range(3):
         learner.update()
@@ -321,30 +341,16 @@ def test_published_conditions_have_none_of_the_fast_presets_aids(preset):
     assert (args.rescue, args.elite, args.reward_power, args.average_over) == (False, 0, 1, 1)
 
 
-def test_nothing_piles_up_from_round_to_round(tmp_path, monkeypatch):
-    counts, end_round = {}, sac.Run._end_round
+def test_nothing_piles_up_from_iteration_to_iteration(tmp_path):
+    counts = {}
 
-    def counting(run, *arguments):
-        end_round(run, *arguments)
-        if run.env_steps in (800, 4800):  # the replay is full by the first
-            gc.collect()
-            counts[run.env_steps] = len(gc.get_objects())
+    def count_objects(scores):
+        gc.collect()
+        counts[scores["env_steps"]] = len(gc.get_objects())
 
-    monkeypatch.setattr(sac.Run, "_end_round", counting)
-    train(
-        tmp_path,
-        "--total-timesteps",
-        4800,
-        "--train-goals",
-        1,
-        "--eval-every",
-        0,
-        "--num-workers",
-        0,
-        "--checkpoint-seconds",
-        0,
-    )
-    assert counts[4800] - counts[800] < 50  # under one object a round
+    flags = "--total-timesteps 4880 --eval-every 1600 --train-goals 1 --num-workers 0 --checkpoint-seconds 0".split()
+    sac.train(sac.parse_args([*TINY, *flags, "--run-dir", str(tmp_path)]), on_evaluation=count_objects)
+    assert counts[4800] - counts[1600] < 40  # under one object an iteration, once the replay buffer is full
 
 
 @pytest.mark.parametrize("preset", ["fast", "reference"])
@@ -361,30 +367,31 @@ def test_saved_replay_holds_raw_rewards(tmp_path, preset):
 def episode(task, rewards, success=None, unplayed=0, terminated=0):
     """One episode whose observations and actions count its steps."""
     steps = torch.arange(len(rewards) + 1.0)[None, :, None]
-    arrays = {"reward": [rewards], "success": [success or [0] * len(rewards)], "task": [task]}
-    arrays |= {"unplayed": [unplayed], "terminated": [terminated]}
-    return {"obs": steps, "action": steps[:, :-1]} | {name: torch.tensor(value).float() for name, value in arrays.items()}
+    values = (rewards, success or [0] * len(rewards), task, unplayed, terminated)
+    return sac.Episodes(steps, steps[:, :-1], *(torch.tensor([value]).float() for value in values))
 
 
-def test_reward_statistics_match_numbers_worked_by_hand():
-    by_return = sac.Replay(4, small(episode_length=7, action_repeat=1, gamma=0.5, reward_power=1), CPU)
-    by_return.track_rewards(episode(1, [0, 16, 2, 2, 2, 2, 2]))
-    by_return.track_rewards(episode(2, [8, 8, 0, 0, 0, 0, 0], unplayed=5, terminated=1))
-    by_return.track_rewards(episode(3, [8, 8, 0, 0, 0, 0, 0], unplayed=5))
+def test_scaling_by_the_largest_return_matches_numbers_worked_by_hand():
+    replay = sac.Replay(4, small(episode_length=7, action_repeat=1, gamma=0.5), CPU)
+    replay.add(episode(1, [0, 16, 2, 2, 2, 2, 2]))
+    replay.add(episode(2, [8, 8, 0, 0, 0, 0, 0], unplayed=5, terminated=1))
+    replay.add(episode(3, [8, 8, 0, 0, 0, 0, 0], unplayed=5))
     # The floor; 16 + 4/2; 8 + 8/2 and no more; 8 at every step for ever.
-    assert by_return.reward_scales().tolist() == pytest.approx([9 / 5, 9 / 18, 9 / 12, 9 / 16])
-    by_std = sac.Replay(2, small("reference", episode_length=2), CPU)
-    by_std.track_rewards(episode(0, [10, 0], unplayed=1))
-    assert by_std.reward_scales().tolist() == pytest.approx([(0.999 + 0.001 * 9.99**2) ** -0.5, 1])
+    assert replay.scaler.scales().tolist() == pytest.approx([9 / 5, 9 / 18, 9 / 12, 9 / 16])
+
+
+def test_scaling_by_the_standard_deviation_matches_numbers_worked_by_hand():
+    replay = sac.Replay(2, small("reference", episode_length=300, buffer_size=300), CPU)
+    replay.add(episode(0, [10] + [0] * 299, unplayed=299))
+    assert replay.scaler.scales().tolist() == pytest.approx([(0.999 + 0.001 * 9.99**2) ** -0.5, 1])
     for _ in range(100):
-        by_std.length = 300
-        by_std.track_rewards(episode(1, [1] * 300))
-    assert by_std.reward_scales()[1] == pytest.approx(100)  # a constant reward stays bounded
+        replay.add(episode(1, [1] * 300))
+    assert replay.scaler.scales()[1] == pytest.approx(100)  # a constant reward stays bounded
 
 
 def windows(replay):
     """Every (first step, reward, discount, last step) that the replay gives, with rewards unscaled."""
-    replay.stats["best_return"][:] = sac.BEST_RETURN
+    replay.scaler.best_return[:] = sac.BEST_RETURN
     replay.plan(np.ones(1), 0.5)
     batch = replay.sample()
     return torch.stack([batch.obs[:, 0], batch.reward, batch.discount, batch.next_obs[:, 0]], 1).unique(dim=0).tolist()
@@ -415,34 +422,128 @@ def test_an_early_end_reaches_the_replay_and_only_played_steps_count(tmp_path, m
 
 
 def test_a_success_adds_its_bonus_only_when_sampled():
-    replay = sac.Replay(1, small(episode_length=3, action_repeat=1, gamma=0.5, batch_size=100, reward_power=1), CPU)
+    replay = sac.AidedReplay(1, small(episode_length=3, action_repeat=1, gamma=0.5, batch_size=100, reward_power=1), CPU)
     replay.add(episode(0, [1, 2, 4], success=[0, 1, 0]))
     assert [reward for _, reward, *_ in windows(replay)] == [7, 14, 4]
-    assert replay.arrays["reward"][0].tolist() == [1, 2, 4]
+    assert replay.stored.reward[0].tolist() == [1, 2, 4]
 
 
-def record(curriculum, tasks, lenders, solved, returns):
-    curriculum.tasks, curriculum.lenders = np.array(tasks), np.array(lenders)
-    curriculum.record(SimpleNamespace(steps=np.ones(len(tasks), int), succeeding=solved, returns=returns))
+def aided_explorer(args, num_envs=3):
+    return sac.AidedExplorer(
+        SimpleNamespace(args=args, rng=np.random.default_rng(0), num_tasks=3, num_envs=num_envs, device=CPU)
+    )
 
 
-def test_the_curriculum_favours_failing_tasks_and_good_lenders():
-    curriculum = sac.Curriculum(3, small(focus=4.0, borrow=1.0), np.random.default_rng(0))
+def record(explorer, tasks, lenders, solved, returns):
+    """Tells the explorer of some episodes, in place of those that it planned."""
+    planned = explorer.tasks
+    explorer.tasks = np.array(tasks)
+    explorer.lenders = np.array(lenders)
+    explorer.end_iteration(SimpleNamespace(steps=np.ones(len(tasks), int), succeeding=solved, returns=returns))
+    explorer.tasks = planned
+
+
+def test_failing_tasks_and_good_lenders_are_favoured():
+    explorer = aided_explorer(small(focus=4.0, borrow=1.0), num_envs=2800)
     for _ in range(100):
-        record(curriculum, [0, 1, 2], [0, 1, 2], [False, True, True], [0, 0, 0])
-    record(curriculum, [0, 0], [1, 2], [True, True], [5, 50])
-    assert curriculum.shares() == pytest.approx([5, 1, 1], abs=1e-3)  # a borrowed success is not the task's own
-    lenders = [curriculum.choose_lender(0) for _ in range(2000)]
-    assert np.bincount(lenders) / 2000 == pytest.approx([0, 0.25, 0.75], abs=0.04)
-    assert {curriculum.choose_lender(1) for _ in range(100)} == {1}
+        record(explorer, [0, 1, 2], [0, 1, 2], [False, True, True], [0, 0, 0])
+    record(explorer, [0, 0], [1, 2], [True, True], [5, 50])  # a borrowed success is not the task's own
+    explorer.start_iteration(length=4)
+    assert np.bincount(explorer.tasks) == pytest.approx([2000, 400, 400], abs=1)
+    assert np.bincount(explorer.lenders[explorer.tasks == 0]) / 2000 == pytest.approx([0, 0.25, 0.75], abs=0.04)
+    assert set(explorer.lenders[explorer.tasks == 1]) == {1}
 
 
 def test_only_a_task_that_fails_at_a_level_return_is_pushed_off_course():
-    curriculum, tasks = sac.Curriculum(3, small(), np.random.default_rng(0)), np.arange(3)  # stalled, improving, solved
+    explorer = aided_explorer(small(focus=0.0, borrow=0.0), num_envs=1500)
+    tasks = np.arange(3)  # stalled, improving, solved
     for index in range(100):
-        record(curriculum, tasks, tasks, [False, False, True], [500, 10 * index, 900])
-        assert index >= sac.PATIENCE or not curriculum.detours(50).any()
-    curriculum.tasks = tasks.repeat(500)
-    pushes = curriculum.detours(50).unflatten(1, (3, 500))  # (length, tasks, episodes, 4)
+        if index == sac.PATIENCE:
+            explorer.start_iteration(length=50)
+            assert not explorer.perturbations.any()
+        record(explorer, tasks, tasks, [False, False, True], [500, 10 * index, 900])
+    explorer.start_iteration(length=50)
+    pushes = explorer.perturbations.unflatten(1, (3, 500))  # (length, tasks, episodes, 4)
     assert pushes.any(3).any(0).float().mean(1).tolist() == pytest.approx([0.7, 0, 0], abs=0.06)
     assert not pushes[:15].any() and not pushes[..., 3].any()
+
+
+def test_without_its_aids_the_script_trains_resumes_and_warm_starts(tmp_path):
+    textbook = without_aids(sac, tmp_path / "textbook_sac.py")
+    assert not any(name.startswith("Aided") for name in vars(textbook))
+
+    def run(name, *flags):
+        flags = [*TINY, "--preset", "plain", "--num-workers", 0, "--run-dir", tmp_path / name, *flags]
+        textbook.train(textbook.parse_args(list(map(str, flags))))
+        return learned(tmp_path / name)
+
+    early = run("resumed", "--total-timesteps", 160)["learner"]
+    whole = run("whole", "--total-timesteps", 320)
+    assert run("resumed", "--total-timesteps", 320) == whole
+    assert whole["learner"]["actor.net.0.weight"] != early["actor.net.0.weight"]
+    child = run("child", "--total-timesteps", 80, "--init-from", tmp_path / "whole")["learner"]  # too short for an update
+    assert child["actor.net.0.weight"] == whole["learner"]["actor.net.0.weight"]
+    assert child["targets.nets.0.0.weight"] == whole["learner"]["critics.nets.0.0.weight"]
+
+
+def test_with_every_aid_off_the_aided_classes_learn_what_the_textbooks_do():
+    args = small("plain")
+    states = []
+    for learner_class, replay_class in [(sac.SAC, sac.Replay), (sac.AidedSAC, sac.AidedReplay)]:
+        learner = learner_class(3, args, filled_replay(args, kind=replay_class), CPU)
+        for _ in range(4):
+            learner.update()
+        states.append(learner.state_dict())
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_optimiser_equals_pytorchs_and_each_resumes_from_the_others_state(seed):
+    def descend(*kinds):
+        """Takes three steps with each kind of optimiser in turn. The second weight has a gradient only at times."""
+        torch.manual_seed(seed)
+        weights = [torch.randn(size, requires_grad=True) for size in (37, 5, 2)]
+        state = {}
+        for kind in kinds:
+            groups = [{"params": weights[:2]}, {"params": weights[2:], "weight_decay": 0.0}]
+            optimizer = kind(groups, lr=0.1, weight_decay=0.3)
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": state})
+            for step in range(3):
+                optimizer.zero_grad()
+                used = weights if step == 1 else weights[::2]
+                torch.cat(used).sin().sum().backward()
+                optimizer.step()
+            state = optimizer.state_dict()["state"]
+        return weights, state
+
+    pytorchs = functools.partial(torch.optim.AdamW, fused=True)
+    expected = descend(pytorchs, pytorchs, pytorchs)
+    torch.testing.assert_close(descend(sac.FusedAdamW, pytorchs, sac.FusedAdamW), expected, rtol=0, atol=0)
+
+
+@on_each([sac, variants])
+@pytest.mark.parametrize(("time_limit", "warnings"), [(5, 1), (20, 0)])
+def test_a_buffer_that_short_episodes_fill_early_gets_one_warning(script, time_limit, warnings, tmp_path, monkeypatch, capsys):
+    wrap_envs(monkeypatch, script, lambda env: gymnasium.wrappers.TimeLimit(env, time_limit), "training_env")
+    train_with(script, tmp_path, *UNSCORED, "--buffer-size", 170, "--total-timesteps", 4 * 4 * time_limit)
+    assert capsys.readouterr().err.count("replay buffer is full after 60 steps") == warnings
+
+
+@on_each([sac, variants])
+@pytest.mark.parametrize(("name", "value"), [("--buffer-size", 79), ("--batch-size", 1)])
+def test_following_a_refusals_advice_trains(script, name, value, tmp_path):
+    flags = [*UNSCORED, "--total-timesteps", 160, name]
+    with pytest.raises(script.Refusal, match=name) as refusal:
+        train_with(script, tmp_path / "run", *flags, value)
+    assert not (tmp_path / "run").exists()
+    advised = re.search(r"\d+", str(refusal.value))[0]
+    assert train_with(script, tmp_path / "run", *flags, advised)["env_steps"] == 160
+
+
+def test_a_deep_copy_of_the_agent_plays_on_by_itself(finished):
+    agent = sac.load_agent(finished)
+    obs = np.random.default_rng(0).random((5, 1, 39))
+    agent.eval_action(obs[0], "push-v3")
+    twin = copy.deepcopy(agent)
+    expected = [agent.eval_action(rows, "push-v3") for rows in obs[1:]]
+    assert np.array_equal([twin.eval_action(rows, "push-v3") for rows in obs[1:]], expected)

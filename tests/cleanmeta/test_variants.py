@@ -1,5 +1,6 @@
 """The architectures, PCGrad and the update of mtsac_variants_mt.py."""
 
+import copy
 import json
 import math
 
@@ -18,6 +19,7 @@ from helpers import (
     needs_cuda,
     read_config,
     train_with,
+    without_aids,
 )
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch._subclasses import FakeTensorMode
@@ -39,10 +41,10 @@ def small(method, flags=""):
 def filled_learner(args, device=CPU):
     torch.manual_seed(0)
     replay = variants.Replay(TASKS, args, device)
-    for name, array in replay.arrays.items():
+    for name, array in replay.stored._asdict().items():
         array.uniform_(0, 0 if name in ("unplayed", "terminated") else 1)
     replay.filled.fill_(replay.capacity)
-    return variants.Learner(TASKS, args, replay, device)
+    return variants.AidedSAC(TASKS, args, replay, device)
 
 
 def network(name, flags=""):
@@ -59,7 +61,7 @@ def logged(folder, tag):
 
 
 @every_architecture
-def test_a_row_depends_on_its_own_input_and_task_alone(name):
+def test_a_sample_depends_on_its_own_input_and_task_alone(name):
     net, x, task = network(name)
     together = net(x, task)
     assert together.shape == (TASKS, 4, 2) and not torch.allclose(together, net(x, task.roll(1)), atol=1e-4)
@@ -119,7 +121,7 @@ def test_pacos_sets_start_equal_and_one_optimiser_moves_the_shared_mix():
 def test_a_task_over_the_loss_limit_is_dropped_and_gets_a_blend_of_the_other_mixes():
     learners = [filled_learner(small("paco", "--preset reference")) for _ in range(2)]
     for learner, reward in zip(learners, (1e3, 1e6), strict=True):
-        learner.replay.arrays["reward"][:, 1] = reward
+        learner.replay.stored.reward[:, 1] = reward
         torch.manual_seed(1)
         learner.update()
     assert torch.equal(*(last_gradient(learner.critics) for learner in learners)) and learner.log_alpha[1] == 0
@@ -336,6 +338,16 @@ def test_a_run_resumes_exactly_and_its_agent_takes_any_batch(tmp_path, method):
     tasks = [agent.task_names[index] for index in (1, 0, 1, 1, 0)]
     alone = [agent.eval_action(row[None], task)[0] for row, task in zip(obs, tasks, strict=True)]
     assert np.allclose(agent.eval_action(obs, tasks), alone, atol=1e-7)
+    assert np.array_equal(copy.deepcopy(agent).eval_action(obs, tasks), agent.eval_action(obs, tasks))
+
+
+def test_without_its_aids_the_script_learns_the_same_from_scratch(tmp_path):
+    textbook = without_aids(variants, tmp_path / "textbook_variants.py")
+    assert not hasattr(textbook, "AidedSAC")
+    flags = [*TINY, "--architecture", "paco", "--total-timesteps", "240", "--num-workers", "0"]
+    for script, name in [(textbook, "textbook"), (variants, "aided")]:
+        script.train(script.parse_args([*flags, "--run-dir", str(tmp_path / name)]))
+    assert learned(tmp_path / "textbook") == learned(tmp_path / "aided")
 
 
 @pytest.mark.parametrize("flags", ["--balance-losses", "--bound-alpha --alpha 2", "--max-grad-norm 1e-9", "--no-autotune"])
@@ -355,7 +367,8 @@ def test_each_switch_changes_the_update(flags):
         ("--architecture care", "one of mlp, multihead, soft-modules, paco, moore"),
         ("--num-experts 3", "multihead has no use for --num-experts"),
         ("--architecture moore --module-width 8", "no use for --module-width"),
-        ("--batch-size 15", "use 16"),
+        ("--batch-size 15", "use 14"),
+        ("--tasks reach-v3 push-v3 door-open-v3 --batch-size 250000", "use 249999"),
     ],
 )
 def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, message):
@@ -365,12 +378,16 @@ def test_bad_flags_are_refused_before_anything_is_written(tmp_path, flags, messa
 
 
 def test_the_documented_architecture_is_one_more_class(tmp_path):
-    page = (ROOT / "docs/mtsac_variants.md").read_text(encoding="utf-8")
+    page = (ROOT / "docs/mtsac.md").read_text(encoding="utf-8")
     code, place = page.split("```python\n")[1].split("```")[0], "def task_axis("
-    copy = edited_copy(variants, tmp_path / "mine.py", (place, code + place))
+    mine = edited_copy(variants, tmp_path / "mine.py", (place, code + place))
 
     def train(name, *flags):
-        copy.train(copy.parse_args([*TINY, "--total-timesteps", "160", "--run-dir", str(tmp_path / name), *flags]))
+        mine.train(
+            mine.parse_args(
+                [*TINY, "--num-workers", "0", "--total-timesteps", "160", "--run-dir", str(tmp_path / name), *flags]
+            )
+        )
         return torch.load(tmp_path / name / "policy.pt")["actor"]["net.gains"]
 
     parent = train("run", "--architecture", "film", "--pcgrad")
@@ -426,10 +443,10 @@ def test_the_losses_compile_with_no_graph_break(monkeypatch, method):
 @every_method
 def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, method):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
-    monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
+    monkeypatch.setattr(variants.FusedAdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     learner = filled_learner(small(method), device := torch.device("meta"))
     with FakeTensorMode(allow_non_fake_inputs=True):
-        learner._update(train_actor=True)
+        learner.update()
     assert {weight.grad.device for weight in learner.parameters() if weight.requires_grad} == {device}
 
 
