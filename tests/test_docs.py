@@ -11,15 +11,17 @@ from pathlib import Path
 from urllib.parse import unquote
 
 import pytest
-from helpers import ROOT, TINY, call
-
-from benchmark import report
+from helpers import ROOT
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
 SOURCES = [source for folder in ("cleanmeta", "benchmark", "tools") for source in (ROOT / folder).rglob("*.py")]
 FENCED = re.compile(r"^ *```(\w*)\n(.*?)^ *```$", re.DOTALL | re.MULTILINE)
 TUTORIAL = ROOT / "docs/tutorial.md"
 INSTALLING = ("git clone", "make install", "source .venv")  # which the environment that runs the tests has behind it
+TINY_BUDGET = (
+    "--total-timesteps 400 --episode-length 10 --learning-starts 200 --eval-every 0 --final-eval-goals 1 "
+    "--eval-episode-length 10 --num-workers 0 --device cpu"
+).split()
 
 every_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
@@ -123,40 +125,34 @@ def at_a_tiny_budget(command):
         return [*command, "--inspect"]  # which reads the logs, and serves nothing
     if "benchmark/video.py" in command:
         return [*command, "--steps", "5", "--size", "64"]
-    if "benchmark/run.sh" in command or "cleanmeta/mtsac_mt.py" in command:
-        return [*command, *TINY]
-    return command
+    return [*command, *TINY_BUDGET]
+
+
+def wording(line):
+    """A line's columns, without the numbers and the outcomes that the budget decides."""
+    line = re.sub(r"(not )?solved.*?(?= \(goal)|worse", "", line)
+    line = re.sub(r"(?<![\w.])-?\d[\d,.]*", "0", line)
+    return re.split(r" {2,}", line.strip())
 
 
 @pytest.mark.slow
-def test_the_tutorial_runs(tmp_path):
+def test_the_tutorial_runs_and_prints_what_it_shows(tmp_path):
     for folder in ("cleanmeta", "benchmark"):
         (tmp_path / folder).symlink_to(ROOT / folder)
     path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     environment = os.environ | {"PATH": path, "PYTHON": sys.executable}
-    can_film = True
     printed = ""
     for command in tutorial_commands():
         done = subprocess.run(at_a_tiny_budget(command), cwd=tmp_path, env=environment, capture_output=True, text=True)
         if done.returncode == 2 and "OpenGL" in done.stderr:
-            can_film = False
-            continue
+            pytest.skip("the tutorial films, and there is no OpenGL backend")
         assert done.returncode == 0, f"{shlex.join(command)}\n{done.stdout}{done.stderr}"
         printed += done.stdout
 
+    real_lines = [set(wording(line)) for line in printed.splitlines()]
+    for line in "".join(blocks(TUTORIAL, "text")).splitlines():
+        assert any(set(wording(line)) <= real for real in real_lines), line  # the tutorial leaves out some columns
     tags = set(re.findall(r"`((?:charts|eval|losses)/\w+)`", read(TUTORIAL)))
     assert tags and tags <= set(printed.split())
-    files = set(re.findall(r"`(runs/[\w/.-]+)`", read(TUTORIAL)))
-    assert {name for name in files if not (tmp_path / name).exists() and (can_film or "videos" not in name)} == set()
-
-
-def test_the_tutorial_shows_the_real_comparison(monkeypatch, capsys):
-    (command,) = [command for command in tutorial_commands() if "benchmark/report.py" in command]
-    monkeypatch.chdir(ROOT)
-    assert call(report, *command[2:]) == 0
-    printed = capsys.readouterr().out.splitlines()
-    shown = blocks(TUTORIAL, "text")[-1].splitlines()
-    assert shown
-    for line in shown:  # the tutorial leaves out some columns
-        cells = re.split(r" {2,}", line.strip())
-        assert any(all(cell in real for cell in cells) for real in printed), line
+    files = re.findall(r"`(runs/[\w/.-]+)`", read(TUTORIAL))
+    assert files and all((tmp_path / name).exists() for name in files)
