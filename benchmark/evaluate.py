@@ -25,7 +25,16 @@ from .evaluating import folder
 from .evaluating.agents import CheckedAgent, check_references, reference_agent
 from .evaluating.conditions import policy_notes, reference_notes
 from .evaluating.loading import load_run
-from .evaluating.options import HORIZON, REFERENCES, AgentOptions, EpisodeCount, GoalCount, JsonPath, Steps
+from .evaluating.options import (
+    HORIZON,
+    MOST_ADAPTATION_EPISODES,
+    REFERENCES,
+    AgentOptions,
+    GoalCount,
+    JsonPath,
+    Steps,
+    check_numbers,
+)
 from .evaluating.overrides import read_overrides
 from .evaluating.problem import Problem, clean_refusals, task_name
 from .evaluating.scoring import OFFICIAL_GOALS, Scorer, restricted
@@ -47,7 +56,7 @@ class Options(AgentOptions):
     finetune: bool = False  # meta-RL, official protocol: also score the agent that takes gradient steps while it adapts
     rehearse: bool = False  # meta-RL, official protocol: as a control, also score that agent with no gradient steps
     wipe_memory: bool = False  # meta-RL: as a control, score the agent with no episodes to adapt on
-    adaptation_episodes: tuple[EpisodeCount, ...] = ()  # meta-RL: score the agent after each of these numbers of episodes
+    adaptation_episodes: tuple[int, ...] = ()  # meta-RL: score the agent after each of these numbers of episodes
     json: JsonPath = None  # type: ignore[assignment]
     out: Path | None = None  # with --benchmark: write a new folder, which report.py reads like a run of seed --seed
     name: str | None = None  # with --out: the agent's name in reports; by default its file's
@@ -62,6 +71,9 @@ def refuse_any(options: Options, names: tuple[str, ...], reason: str) -> None:
 
 def check_options(options: Options) -> None:
     """As far as that is possible before anything is loaded."""
+    check_numbers("--adaptation-episodes", options.adaptation_episodes, MOST_ADAPTATION_EPISODES)
+    if options.name and not options.out:
+        raise UserError("--name is the agent's name in the folder of --out; add --out")
     if options.benchmark is None:
         if options.run and not options.agent:
             refuse_any(

@@ -15,6 +15,8 @@ import sys
 
 from .common.errors import UserError, command
 from .common.flags import flag_name, parse_flags, typed_flags
+from .common.runs import GOALS_PER_TASK
+from .evaluating.options import check_numbers
 from .filming.backend import choose_backend
 from .filming.options import USUAL_FAILURES, VideoOptions
 
@@ -45,6 +47,7 @@ def respelled(argv: list[str]) -> list[str]:
 @command
 def main() -> None:
     options = parse_flags(Options, respelled(sys.argv[1:]))
+    check_numbers("--goal", options.goal, GOALS_PER_TASK - 1)
     if options.format == "mp4" and not importlib.util.find_spec("imageio_ffmpeg"):
         raise UserError("--format mp4 needs ffmpeg: pip install imageio-ffmpeg")
     backend = choose_backend()

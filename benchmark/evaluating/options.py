@@ -7,22 +7,31 @@ from typing import Annotated, Literal, Self
 from pydantic import BaseModel, field_validator, model_validator
 from tyro.conf import Positional, arg
 
+from ..common.errors import UserError, shortened
 from ..common.flags import HIGHEST_SEED, whole
 from ..common.runs import GOALS_PER_TASK
 
 Reference = Literal["expert", "random"]
 
 HORIZON = 500
+MOST_ADAPTATION_EPISODES = 100
 REFERENCES: tuple[Reference, ...] = ("expert", "random")
 OPEN_BENCHMARKS = ("mt1", "mt-custom", "ml1", "ml-custom")  # --tasks says what these consist of
 
 Seed = Annotated[int, whole(0, HIGHEST_SEED)]
 Steps = Annotated[int, whole(1, HORIZON)]
 GoalCount = Annotated[int, whole(1, GOALS_PER_TASK)]
-EpisodeCount = Annotated[int, whole(0, 100)]
+EpisodeCount = Annotated[int, whole(0, MOST_ADAPTATION_EPISODES)]
 JsonPath = Annotated[Path | None, arg(help="also write the results to this file")]
 
 warnings.filterwarnings("ignore", 'Field name "json"')  # it hides a deprecated method of pydantic's
+
+
+def check_numbers(flag: str, numbers: tuple[int, ...], highest: int) -> None:
+    """For a flag that takes several, since tyro would not say what is wrong with them."""
+    for number in numbers:
+        if not 0 <= number <= highest:
+            raise UserError(f"{flag} takes whole numbers from 0 to {highest}, not {shortened(number)}")
 
 
 class Flags(BaseModel):

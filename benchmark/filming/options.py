@@ -4,13 +4,10 @@ from pathlib import Path
 from typing import Annotated, Literal
 
 from ..common.flags import whole
-from ..common.runs import GOALS_PER_TASK
 from ..evaluating.options import HORIZON, AgentOptions, EpisodeCount, Steps
 
 USUAL_STEPS = 200
 USUAL_FAILURES = 10
-
-GoalIndex = Annotated[int, whole(0, GOALS_PER_TASK - 1)]
 
 
 class VideoOptions(AgentOptions):
@@ -18,7 +15,7 @@ class VideoOptions(AgentOptions):
 
     out: Path | None = None  # the folder for the videos; by default RUN/videos, or for another agent videos/AGENT-BENCHMARK
     split: Literal["train", "test"] | None = None  # meta-RL: the split to film, by default test
-    goal: tuple[GoalIndex, ...] = ()  # which of each task's 50 goals to play; by default 0, or with --failures all
+    goal: tuple[int, ...] = ()  # which of each task's 50 goals to play; by default 0, or with --failures all
     failures: Annotated[int, whole(1, 100)] | None = None  # film only goals that fail, up to this many; with no number, 10
     trial: bool = False  # meta-RL: film every episode of the trial, side by side
     adaptation_episodes: EpisodeCount | None = None  # meta-RL: episodes before the scored ones; by default the protocol's

@@ -76,7 +76,8 @@ def test_a_multi_task_agent_sees_the_goal_and_the_task_and_a_meta_rl_agent_neith
 
 def test_actions_are_clipped_and_an_agent_cannot_change_what_is_scored(tmp_path):
     def returns(action):
-        code = f"class Mine(Agent):\n    def eval_action(self, obs):\n        obs[:] = 0\n        return np.full((1, 4), {action})"
+        code = "class Mine(Agent):\n    def eval_action(self, obs):\n        obs[:] = 0\n"
+        code += f"        return np.full((1, 4), {action})"
         return score("--agent", agent_file(tmp_path, code), "--benchmark", "push-v3", "--goals", 1, "--episode-length", 20)
 
     assert returns(1e300)["policy"]["return"] == returns(1)["policy"]["return"]
