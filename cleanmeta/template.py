@@ -956,10 +956,12 @@ def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
             break
     seen = np.array(seen_by_step, float)  # (steps, numbers)
     truth = np.array(truth_by_step)  # (steps, 39)
-    bounds = sawyer(env).sawyer_observation_space  # they hide the goal, if it is to be hidden
+    bounds = sawyer(env).sawyer_observation_space
     expected = truth.clip(bounds.low, bounds.high)
     without_goal = expected.copy()
     without_goal[:, GOAL] = 0
+    if not shows_goal(args):
+        expected = without_goal
     layout = seen[:, :STOCK_OBSERVATION_SIZE]
 
     if agrees(layout, without_goal) and not agrees(layout, expected):
