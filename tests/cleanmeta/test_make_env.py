@@ -1,5 +1,6 @@
 """The user's own problem: whatever `make_env` returns plays as in a plain Gymnasium loop, or is refused."""
 
+import json
 import os
 import pickle
 from contextlib import closing
@@ -114,6 +115,11 @@ def test_a_class_that_replaces_metaworlds_or_is_patched_takes_effect_and_is_name
         sac.start_episode(env, sac.Args(), sac.Start(task, goals[0], 0))
         assert env.step(np.zeros(4, np.float32))[1] == pytest.approx(-1, abs=0.2)
         assert sac.check_problem(sac.Args(), {task: goals})["environment"]
+
+
+def test_the_stock_environment_is_recognised_however_its_settings_were_read(monkeypatch):
+    monkeypatch.setattr(sac, "make_env", lambda task, args: sac.lean_env(task, json.loads('"v2"')))
+    assert sac.check_problem(sac.Args(), {"push-v3": goals_of("push-v3")})["environment"] is None
 
 
 def test_the_digest_tells_problems_apart(monkeypatch):

@@ -133,13 +133,11 @@ def test_td3_improves_on_reach_and_resumes_exactly(cook, tmp_path):
 
 
 def test_a_continual_learning_method(cook, tmp_path):
-    copy, _ = cook(cw, "A continual learning method", "--method", "mas")
+    copy, _ = cook(cw, "A continual learning method", "--method", "agem")
     train_with(cw, tmp_path / "control", "--method", "finetune")
     ours, control = (learned(tmp_path / name)["learner"] for name in ("run", "control"))
-    assert (
-        len(set(ours["method.importance"])) > 100 and ours["actor.net.trunk.0.weight"] != control["actor.net.trunk.0.weight"]
-    )
-    assert read_config(tmp_path / "run")["run"]["method"] == {"method": "mas"} and copy.load_agent(tmp_path / "run")
+    assert np.any(ours["method.obs"]) and ours["actor.net.trunk.0.weight"] != control["actor.net.trunk.0.weight"]
+    assert read_config(tmp_path / "run")["run"]["method"] == {"method": "agem"} and copy.load_agent(tmp_path / "run")
 
 
 def test_comparing_with_our_runs(capsys):
