@@ -817,7 +817,7 @@ class EpisodeStore(Generic[Stored]):
 
 # --- shared: return scaling ---
 BEST_RETURN = 9.0  # what --reward-scaling return makes of a task's largest return
-LEAST_RETURN = 5.0  # the largest return is taken to be at least this sum of rewards, so that faint ones are not blown up
+LEAST_RETURN = 5.0  # a floor on that largest return, so that faint rewards are not blown up
 FINAL_REWARDS = 5  # past a time limit, an episode is taken to go on at the mean of this many of its last rewards
 
 
@@ -1329,7 +1329,7 @@ class WarmStart(NamedTuple):
 
 
 def warm_start_schedule(run: "Run", filling_steps: int) -> WarmStart:
-    """Where it stands in this iteration. It begins after `filling_steps`, and counts whole episodes' steps as iterations."""
+    """Where the schedule stands. It begins after `filling_steps`. An iteration here is the steps of a full one."""
     args = run.args
     filling_iterations = max(math.ceil(filling_steps / run.round_steps) - 1, 0)
     iterations = max(run.env_steps // run.round_steps - filling_iterations, 0)
@@ -2108,19 +2108,23 @@ def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
             break
     seen = np.array(seen_by_step, float)  # (steps, numbers)
     truth = np.array(truth_by_step)  # (steps, 39)
-    true_frames, true_goal = np.hsplit(truth, [GOAL.start])
-    without_goal = np.hstack([true_frames, np.zeros_like(true_goal)])
+    bounds = sawyer(env).sawyer_observation_space
+    expected = truth.clip(bounds.low, bounds.high)
+    without_goal = expected.copy()
+    without_goal[:, GOAL] = 0
+    if not shows_goal(args):
+        expected = without_goal
     layout = seen[:, :STOCK_OBSERVATION_SIZE]
 
-    if shows_goal(args) and agrees(layout, without_goal) and not agrees(layout, truth):
+    if agrees(layout, without_goal) and not agrees(layout, expected):
         cause = "perhaps by clipping to the bounds of a stock environment, which are 0 and 0"
         remedy = "start from lean_env(task). To hide the goal on purpose, cut its numbers off and use --features raw"
         raise Refusal(f"{env} blanks the goal, {cause}; {remedy}")
     if not shows_goal(args):
         for first in range(seen.shape[1] - 2):
-            if np.allclose(seen[:, first : first + 3], true_goal, atol=1e-4):
+            if np.allclose(seen[:, first : first + 3], truth[:, GOAL], atol=1e-4):
                 raise Refusal(f"{env} shows the goal, which meta-RL hides; leave it out, or say so with --show-goal")
-    if args.features != "raw" and not agrees(layout, truth if shows_goal(args) else without_goal):
+    if args.features != "raw" and not agrees(layout, expected):
         remedy = "put any numbers of your own after them, or use --features raw"
         raise Refusal(f"--features {args.features} reads Meta-World's 39 numbers, which {env} does not give first; {remedy}")
 
