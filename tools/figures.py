@@ -4,7 +4,6 @@ from pathlib import Path
 
 from matplotlib import rc_context
 from matplotlib.figure import Figure
-from PIL import Image
 
 from benchmark.reporting.drawing import STYLE, Looks, captioned
 from benchmark.reporting.figures import draw_curves, final_task_figure, overall_figure, per_task_figure
@@ -59,8 +58,4 @@ def figures() -> dict[str, Figure]:
 @rc_context(STYLE)
 def save_figures(folder: Path) -> None:
     for name, figure in figures().items():
-        path = folder / f"{name}.png"
-        figure.savefig(path)
-        with Image.open(path) as image:
-            with_palette = image.convert("RGB").quantize(method=Image.Quantize.MAXCOVERAGE)  # a smaller file
-        with_palette.save(path, optimize=True)
+        figure.savefig(folder / f"{name}.png")
