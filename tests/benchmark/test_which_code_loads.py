@@ -33,7 +33,7 @@ def score(tmp_path):
 
 
 def runs_of(release):
-    return [f"{release}/{run.name}" for run in sorted((RELEASED / release).iterdir())]
+    return [f"{release}/{run.name}" for run in sorted((RELEASED / release).iterdir()) if (run / "result.json").exists()]
 
 
 def released_source(name):
