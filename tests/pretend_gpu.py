@@ -10,9 +10,13 @@ CUDA, CPU = torch.device("cuda", 0), torch.device("cpu")
 UNCHECKED = {"copy_", "_parse_to", "_has_compatible_shallow_copy_type", "__set__"}
 
 
-def on_gpu(tensor):
+def storage_of(tensor):
     with torch._C.DisableTorchFunction():
-        return getattr(tensor.untyped_storage(), "on_gpu", False)
+        return torch.func.debug_unwrap(tensor).untyped_storage()  # within vmap, that of the whole batch
+
+
+def on_gpu(tensor):
+    return getattr(storage_of(tensor), "on_gpu", False)
 
 
 def tensors(*values):
@@ -21,7 +25,7 @@ def tensors(*values):
 
 def marked(result, gpu):
     for tensor in tensors(result) if gpu else ():
-        tensor.untyped_storage().on_gpu = True
+        storage_of(tensor).on_gpu = True
     return result
 
 
