@@ -575,11 +575,12 @@ def test_a_copy_of_an_agent_acts_alike(finished):
 
 @pytest.mark.slow
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
-    """A random policy never opens the window."""
-    flags = "--benchmark window-open-v3 --total-timesteps 48000 --envs-per-task 8 --final-eval-goals 10 --device cpu"
-    result = ppo.train(
-        ppo.parse_args([*flags.split(), "--eval-episode-length=150", "--num-workers=0", "--run-dir", str(tmp_path)])
+    """A random policy never opens the window. The threshold leaves room, since a run differs between CPUs and versions."""
+    flags = (
+        "--benchmark window-open-v3 --total-timesteps 36000 --envs-per-task 12 --episode-length 75 --learning-rate 1e-3 "
+        "--policy-layers 64 64 --value-layers 64 64 --final-eval-goals 10 --eval-episode-length 150 --device cpu"
     )
-    assert result["success"] >= 0.5  # the run differs between CPUs and versions
-    score = score_on_stock_metaworld(ppo.load_agent(tmp_path), "window-open-v3")
-    assert score == pytest.approx((result["success"], result["return"]), abs=0.01)
+    result = ppo.train(ppo.parse_args([*flags.split(), "--num-workers", "0", "--run-dir", str(tmp_path)]))
+    assert result["success"] >= 0.7
+    on_stock = score_on_stock_metaworld(ppo.load_agent(tmp_path), "window-open-v3")
+    assert on_stock == pytest.approx((result["success"], result["return"]), abs=0.01)
