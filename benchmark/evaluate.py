@@ -204,7 +204,7 @@ class SplitEvaluation:
 
     def _add(self, label: str, scores: Json, notes: list[str]) -> None:
         record = self.problem.config.run
-        entry = scores | {
+        entry: Json = scores | {
             "run": self.subject.run,
             "run_id": record.id,
             "env_steps": self.subject.env_steps() if self.subject.run else self.options.env_steps,

@@ -82,7 +82,7 @@ class Problem:
     def _is_stock(self, env: gymnasium.Env, task: str) -> bool:
         if task not in STOCK_TASKS:
             return False
-        with simulator.lean_env(task, self.args().reward_function_version) as stock:
+        with closing(simulator.lean_env(task, self.args().reward_function_version)) as stock:
             return simulator.fingerprint(stock) == simulator.fingerprint(env)
 
     def check(self, task: str, goal: np.ndarray, args: Any = None) -> None:

@@ -6,7 +6,7 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from concurrent.futures import BrokenExecutor, Future
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor
@@ -54,13 +54,14 @@ class Studio:
         """Finds each task's scene, or refuses. Call it before any playing."""
         for number, task in enumerate(goals):
             with problem.build(task) as env:
-                check_cameras(env.unwrapped.model, self.view.cameras)
-                self.scenes[task] = stock_scene(env.unwrapped)
+                sawyer: Any = env.unwrapped
+                check_cameras(sawyer.model, self.view.cameras)
+                self.scenes[task] = stock_scene(sawyer)
                 if not problem.environment:
                     continue
                 simulator.start_episode(env, problem.args(), simulator.Start(task, goals[task][0], seed=0))
                 try:
-                    self.scenes[task] = changed_scene(env.unwrapped, Path(self.folder.name, f"{number}.mjb"))
+                    self.scenes[task] = changed_scene(sawyer, Path(self.folder.name, f"{number}.mjb"))
                 except HiddenChange as refusal:
                     if must_be_faithful:
                         raise
