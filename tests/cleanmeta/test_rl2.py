@@ -24,20 +24,21 @@ def small(preset="fast", **changes):
 
 def filled_replay(args, device=CPU, tasks=(0, 1, 2, 2, 2)):
     torch.manual_seed(0)
-    replay = rl2.Replay(args, device)
-    trials = {name: torch.rand(len(tasks), *shape) for name, shape in replay.shapes.items()}
+    replay = rl2.AidedReplay(args, device)
+    trials = replay.blank_trials(len(tasks))
+    for field in (trials.tokens, trials.action, trials.reward, trials.to_best):
+        field.uniform_()
     is_first = torch.arange(replay.length + 1) % (replay.length // args.k) == 0
     is_first[-1] = False
-    trials["tokens"][..., replay.first_column] = is_first.float()
-    del trials["terminated"], trials["unplayed"]
-    replay.add(trials | {"task": torch.tensor(tasks)})
+    trials.tokens[..., replay.layout.is_first] = is_first.float()
+    replay.store(trials._replace(task=torch.tensor(tasks)))
     replay.plan(np.ones(3))
     return replay
 
 
 def new_learner(args, replay=None, device=CPU):
     replay = replay or filled_replay(args, device)
-    return rl2.Learner(rl2.make_model(args), 3, args, replay, device)
+    return rl2.AidedLearner(rl2.make_model(args), 3, args, replay.sample, device)
 
 
 def weights(module):
@@ -46,12 +47,13 @@ def weights(module):
 
 def walk(args, hands, rewards, firsts, actions=None):
     """The tokens of one row whose hand visits `hands`, and its history afterwards."""
-    history, tokens = np.zeros(1, rl2.HISTORY), []
+    tokenizer = rl2.make_tokenizer(1, args)
+    tokens = []
     for step, (hand, reward, first) in enumerate(zip(hands, rewards, firsts, strict=True)):
         obs, action = np.zeros((1, 39)), np.zeros((1, 4)) if actions is None else actions[step, None]
         obs[0, :3] = hand
-        tokens.append(rl2.make_tokens(history, obs, action, np.array([reward]), np.array([first]), args))
-    return torch.cat(tokens), history[0]
+        tokens.append(tokenizer(rl2.Percept(np.arange(1), obs, np.array([first]), action, np.array([reward]))))
+    return torch.cat(tokens), tokenizer.history[0]
 
 
 def test_a_reference_token_is_the_observation_a_reset_flag_and_the_previous_action_and_reward():
@@ -68,9 +70,8 @@ def test_the_summary_finds_the_slope_of_the_log_reward():
 
 def test_the_best_pose_outlasts_an_episode_and_is_never_a_resets():
     hands, firsts = np.arange(6)[:, None] * np.ones(3), [True, False, False, True, False, False]
-    _, history = walk(
-        small(action_repeat=1, summary=True), hands, [0, 5, 1, 9, 2, 2], firsts
-    )  # the 9 was earned before the reset
+    rewards = [0, 5, 1, 9, 2, 2]  # the 9 was earned before the reset
+    _, history = walk(small(action_repeat=1, summary=True), hands, rewards, firsts)
     assert history["best_pose"][:3].tolist() == [1, 1, 1]
 
 
@@ -97,7 +98,7 @@ def random_model(rows, length, preset="fast", **changes):
     """A model in float64 whose attention depends strongly on its queries, and tokens with no flag set."""
     torch.manual_seed(0)
     args = small(preset, **changes)
-    model, tokens = rl2.make_model(args).double(), torch.randn(rows, length, rl2.token_size(args), dtype=torch.float64)
+    model, tokens = rl2.make_model(args).double(), torch.randn(rows, length, rl2.token_layout(args).size, dtype=torch.float64)
     for weight in model.parameters():
         weight.data.normal_(0, 0.3)
     tokens[..., [rl2.count_features(args), -1]] = 0
@@ -106,7 +107,7 @@ def random_model(rows, length, preset="fast", **changes):
 
 def full_pass(model, tokens):
     positions = torch.arange(tokens.shape[1]).expand(len(tokens), -1)
-    return model(tokens, tokens, positions) if isinstance(model, rl2.TrialTransformer) else model(tokens)
+    return model(tokens, rl2.Context(tokens, positions))
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)
@@ -115,7 +116,7 @@ def full_pass(model, tokens):
 def test_stepping_equals_a_full_pass_with_staggered_resets_and_past_the_context(preset, changes):
     model, tokens = random_model(3, 20, preset, memory_layers=2, max_seq_len=4, **changes)
     model.track(2 * tokens.flatten(0, 1) + 1)
-    memory = model.with_room(torch.zeros(3, *model.memory_shape, dtype=torch.float64), 20)
+    memory = model.with_room(model.blank_memory(3), 20)
     count, resets, states = torch.zeros(3, dtype=torch.long), [0, 3, 9], []
     for step in range(20):
         if step in resets:
@@ -167,12 +168,12 @@ def test_what_a_state_depends_on(changes, seen):
 def test_learning_gives_a_window_the_states_that_acting_gave(heads):
     args = small(batch_size=50, attention_heads=heads)
     learner = new_learner(args)
-    batch = learner.replay.sample()
+    batch = learner.sample()
     trial, position = batch.context
-    memory = learner.model.with_room(torch.zeros(50, *learner.model.memory_shape), 13)
+    memory = learner.model.with_room(learner.model.blank_memory(50), 13)
     acted = torch.stack([learner.model.step(trial[:, i], memory, torch.full((50,), i)) for i in range(13)], 1)
-    assert position[:, 0].max() > rl2.TrialAttentionLayer.recent_tokens
-    assert torch.allclose(learner.model(batch.tokens, *batch.context), acted[torch.arange(50)[:, None], position], atol=1e-3)
+    assert position[:, 0].max() > rl2.RECENT_TOKENS
+    assert torch.allclose(learner.model(batch.tokens, batch.context), acted[torch.arange(50)[:, None], position], atol=1e-3)
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)
@@ -210,7 +211,7 @@ def test_recall_finds_the_best_reward_among_thirteen_episodes_and_skips_tokens_w
     trial[0, 5] = layer.reward_axis + torch.eye(45)[0]  # the best, marked by its first number
     trial[0, 900] = 2 * layer.reward_axis + torch.eye(45)[rl2.count_features(small()) if flag == "first" else -1]
     layer.output.register_forward_pre_hook(lambda module, inputs: recalled.append(inputs[0].view(8, 45)))
-    model(trial[:, -1:], trial, torch.tensor([[length - 1]]))
+    model(trial[:, -1:], rl2.Context(trial, torch.tensor([[length - 1]])))
     assert recalled[0][-1, 0] > 0.99 and not recalled[0][:4, 0].any()
 
 
@@ -230,7 +231,7 @@ def test_a_poor_episode_brings_a_new_shift_and_the_best_one_is_kept():
     retries, shifts = rl2.Retries(2, small()), []
     for rewards in ([10.0, 0], [10, 1], [10, 10], [10, 2]):
         shifts.append(retries.shift.copy())
-        retries.total[:] = retries.peak[:] = 0
+        retries.start_episodes(np.ones(2, bool))
         retries.add(np.array(rewards))
         for row in range(2):
             retries.end_episode(row, steps=1)
@@ -241,7 +242,7 @@ def test_a_poor_episode_brings_a_new_shift_and_the_best_one_is_kept():
 
 
 def test_raw_tokens_are_standardised_unless_they_are_constant():
-    model, tokens = rl2.SequenceModel(small("reference")), 3 + 5 * torch.randn(4, 500, 45)
+    model, tokens = rl2.make_model(small("reference")), 3 + 5 * torch.randn(4, 500, 45)
     tokens[..., 0] = 0
     for part in tokens:
         model.track(part)
@@ -252,7 +253,7 @@ def test_raw_tokens_are_standardised_unless_they_are_constant():
 @pytest.mark.parametrize(("span", "skipped"), [("trial", []), ("episode", [3, 7])])
 def test_windows_cover_every_step_equally_and_stay_in_their_trial(span, skipped):
     replay = filled_replay(small(batch_size=40_000, value_span=span))  # trials of 12 actions
-    replay.arrays["tokens"][..., 0] = torch.arange(13) + 100 * torch.arange(replay.capacity)[:, None]
+    replay.stored.tokens[..., 0] = torch.arange(13) + 100 * torch.arange(replay.capacity)[:, None]
     batch = replay.sample()
     here, following = batch.tokens[:, :-1, 0][batch.valid > 0], batch.tokens[:, 1:, 0][batch.valid > 0]
     assert (following == here + 1).all()
@@ -263,8 +264,8 @@ def test_windows_cover_every_step_equally_and_stay_in_their_trial(span, skipped)
 
 def test_windows_of_trials_that_ended_early_cover_every_played_step_equally_and_no_other():
     replay = filled_replay(small(batch_size=40_000, value_span="trial"), tasks=(0, 0))
-    replay.arrays["unplayed"][1] = 8  # trials of 12 and 4 actions, in which 14 and 6 windows can start
-    replay.arrays["tokens"][..., 0] = torch.arange(13) + 12 * torch.arange(replay.capacity)[:, None]
+    replay.stored.unplayed[1] = 8  # trials of 12 and 4 actions, in which 14 and 6 windows can start
+    replay.stored.tokens[..., 0] = torch.arange(13) + 12 * torch.arange(replay.capacity)[:, None]
     replay.plan(np.ones(1))
     batch = replay.sample()
     assert batch.tokens[..., 0].max() == 16  # the second trial's last observation
@@ -274,8 +275,8 @@ def test_windows_of_trials_that_ended_early_cover_every_played_step_equally_and_
 
 def test_a_transition_into_a_reset_is_learned_from_only_if_it_terminated():
     replay = filled_replay(small(batch_size=500), tasks=(0,))  # episodes end with actions 3, 7 and 11
-    replay.arrays["terminated"][0, 3] = 1
-    replay.arrays["tokens"][..., 0] = torch.arange(13)
+    replay.stored.terminated[0, 3] = 1
+    replay.stored.tokens[..., 0] = torch.arange(13)
     batch = replay.sample()
     steps = batch.tokens[:, :-1, 0]
     assert steps[batch.valid > 0].unique().tolist() == [0, 1, 2, 3, 4, 5, 6, 8, 9, 10, 11]
@@ -284,12 +285,11 @@ def test_a_transition_into_a_reset_is_learned_from_only_if_it_terminated():
 
 @pytest.mark.parametrize(("log_rewards", "faint"), [(0.0, 0.25), (0.5, 2.483), (1.0, 4.716)])  # 10 ln(26) / ln(1001)
 def test_replay_holds_raw_rewards_and_shapes_them_when_sampling(log_rewards, faint):
-    replay = rl2.Replay(small(log_rewards=log_rewards, batch_size=50), CPU)
-    trials = {name: torch.zeros(1, *array.shape[1:]) for name, array in replay.arrays.items()}
-    replay.add(trials | {"reward": torch.tensor([[0, 0.25, 10] * 4])})
+    replay = rl2.AidedReplay(small(log_rewards=log_rewards, batch_size=50), CPU)
+    replay.store(replay.blank_trials(1)._replace(reward=torch.tensor([[0, 0.25, 10] * 4])))
     replay.plan(np.ones(1))
     assert replay.sample().reward.unique().tolist() == pytest.approx([0, faint, 10], abs=1e-3)
-    assert replay.arrays["reward"][0].tolist() == [0, 0.25, 10] * 4
+    assert replay.stored.reward[0].tolist() == [0, 0.25, 10] * 4
 
 
 @pytest.mark.parametrize(("n_step", "expected"), [(1, [5, 10, 20, 0, 56]), (2, [6, 12, 20, 0, 56]), (3, [7, 12, 20, 0, 56])])
@@ -390,9 +390,8 @@ def test_the_bins_cover_the_returns_of_the_reward_range(bins):
     assert critics.from_bin_scale(critics.centres[[0, -1]]).tolist() == pytest.approx([-11, 44])
     label = critics.project(torch.tensor([[-7.0]]), torch.ones(1, 1))
     assert critics.value(label.log()).item() == pytest.approx(-7, abs=1e-4)
-    assert rl2.shaped_reward(torch.tensor([-5.0, -1, 0, 20]), small(reward_range=(-5, 20))).tolist() == pytest.approx(
-        [-5, -1, 0, 20]
-    )
+    rewards = rl2.magnified(torch.tensor([-5.0, -1, 0, 20]), small(reward_range=(-5, 20)))
+    assert rewards.tolist() == pytest.approx([-5, -1, 0, 20])
 
 
 @pytest.mark.parametrize("lowest", [0, -5])
@@ -436,11 +435,10 @@ def test_the_actor_loss_matches_numbers_worked_by_hand(monkeypatch, agent_type, 
 def test_the_actor_loss_trains_the_actor_and_the_sequence_model_but_no_critic():
     args = small("reference")
     learner = new_learner(args)
-    batch = learner.replay.sample()
+    batch = learner.sample()
     state = learner.model(batch.tokens)[:, :-1]
-    rl2.actor_loss(learner.actor, learner.critics, state, batch, rl2.ACTOR_WEIGHTS["agent"], torch.zeros(6))[
-        0
-    ].mean().backward()
+    loss, _ = rl2.actor_loss(learner.actor, learner.critics, state, batch, rl2.ACTOR_WEIGHTS["agent"], torch.zeros(6))
+    loss.mean().backward()
     assert all(weight.grad.any() for weight in [*learner.actor.parameters(), *learner.model.parameters()])
     assert all(weight.grad is None for weight in learner.critics.parameters())
 
@@ -455,12 +453,15 @@ def test_a_temperature_moves_only_with_its_tasks_samples():
 
 @pytest.mark.parametrize(("env_steps", "index", "std"), [(0, 0, 1), (0, 6, 0.9), (100, 0, 0.05), (900, 6, 0.03)])
 def test_exploration_noise_falls_over_training_and_within_a_trial(monkeypatch, env_steps, index, std):
-    learner = new_learner(small("reference", exploration_steps=100, episode_length=4))  # trials of 12 actions
+    args = small("reference", exploration_steps=100, episode_length=4)  # trials of 12 actions
+    replay = filled_replay(args)
+    learner = new_learner(args, replay)
     learner.actor.forward = lambda state: rl2.SquashedGaussian(torch.zeros(1, 1, 4), torch.full((1, 1, 4), -99.0))
-    trials = rl2.Trials(np.zeros(1, int), learner)
-    trials.index, trials.boldness = index, torch.ones(1, 1)
+    rollout = rl2.Rollout(np.zeros(1, int), learner, replay)
+    rollout.turn = index
+    rollout.boldness = torch.ones(1, 1)
     monkeypatch.setattr(torch, "randn_like", torch.ones_like)
-    assert trials.explore(env_steps)[0].tolist() == pytest.approx([std] * 4)
+    assert rollout.explore(np.ones(1, bool), env_steps)[0].tolist() == pytest.approx([std] * 4)
 
 
 @pytest.mark.parametrize("changes", [MODELS[0], *MODELS[2:4], {"preset": "reference", "amp": True}], ids=str)
@@ -483,10 +484,10 @@ def test_an_update_reads_no_value_and_stays_on_its_device(monkeypatch, preset):
     """Tensors on the meta device have no values, and fake ones refuse to mix devices."""
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda self: None)  # PyTorch's own fused kernel has no meta version
     args, device = small(preset), torch.device("meta")
-    learner = new_learner(args, rl2.Replay(args, device), device)
+    learner = new_learner(args, rl2.AidedReplay(args, device), device)
     with FakeTensorMode(allow_non_fake_inputs=True):
-        learner._update(train_actor=True)
-    assert {weight.grad.device for weight in learner.weights} == {device}
+        learner.gradient_step(trains_actor=True)
+    assert {weight.grad.device for weight in [*learner.model.parameters(), *learner.critics.parameters()]} == {device}
 
 
 @needs_cuda

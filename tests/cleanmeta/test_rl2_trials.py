@@ -1,17 +1,19 @@
 """RL² from outside: its splits, trials, agent and learning."""
 
+import copy
 import json
 import pickle
+import re
 import shutil
 import sys
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import gymnasium
 import metaworld
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, learned, read_config, read_evals, train_meta_rl
+from helpers import ROOT, TINY_META_RL, UNSCORED, learned, read_config, read_evals, train_meta_rl, without_aids
 from metaworld.evaluation import Timestep, metalearning_evaluation
 
 from cleanmeta import rl2_transformer_ml as rl2
@@ -20,16 +22,21 @@ REACH = ROOT / "benchmark/results/rl2_transformer_ml/ml1-reach-v3/seed1"
 ONE_ROUND = "--total-timesteps", 1
 
 
-def new_envs(workers=0, **settings):
-    return closing(rl2.VectorEnv(rl2.Simulator(rl2.make_env, rl2.training_env, rl2.Args(**settings)), workers))
+@contextmanager
+def new_envs(num_workers=0):
+    simulator = rl2.Simulator(rl2.make_env, rl2.training_env, rl2.Args())
+    with closing(rl2.Workers(simulator, num_workers)) as workers:
+        yield rl2.VectorEnv(workers)
 
 
 def reach_goals():
-    return rl2.goals_by_split(rl2.parse_args(["--benchmark", "reach-v3"]))["test"]
+    return rl2.goals_by_split(rl2.parse_args(["--benchmark", "reach-v3"])).test
 
 
 def wrap(monkeypatch, wrapper, builder="make_env"):
     monkeypatch.setattr(rl2, builder, lambda task, args: wrapper(rl2.lean_env(task)))
+    if isinstance(wrapper, type) and issubclass(wrapper, Scripted):  # its observations are made up, on purpose
+        monkeypatch.setattr(rl2, "check_observations", lambda *arguments: None)
 
 
 def stored_trials(folder):
@@ -65,7 +72,7 @@ class Scripted(gymnasium.Wrapper):
 def test_task_choices(monkeypatch, line, benchmark, test_tasks):
     monkeypatch.setattr(rl2, "draw_goals", lambda *arguments: None)
     args = rl2.parse_args(line.split())
-    assert (args.benchmark, list(rl2.goals_by_split(args)["test"])) == (benchmark, test_tasks)
+    assert (args.benchmark, list(rl2.goals_by_split(args).test)) == (benchmark, test_tasks)
     assert rl2.settle(args) == args  # so that a run's config.json gives the same run
 
 
@@ -78,7 +85,7 @@ def test_another_benchmark_drops_both_task_lists_of_a_config_file(finished_meta_
 def test_both_splits_have_stocks_goals(line):
     args = rl2.parse_args([*line.split(), "--goal-seed", "7"])
     stock = metaworld.ML10(seed=7) if args.benchmark == "ml10" else metaworld.ML1("push-v3", seed=7)
-    for goals, tasks in zip(rl2.goals_by_split(args).values(), (stock.train_tasks, stock.test_tasks), strict=True):
+    for goals, tasks in zip(rl2.goals_by_split(args), (stock.train_tasks, stock.test_tasks), strict=True):
         expected = [pickle.loads(task.data)["rand_vec"].tolist() for task in tasks]
         assert [goal.tolist() for task_goals in goals.values() for goal in task_goals] == expected
 
@@ -93,7 +100,7 @@ def test_both_splits_have_stocks_goals(line):
         ("--gammas", "at least 1 item"),
         ("--gammas 0.9 1", "--gammas"),
         ("--context window --memory-size 30", "multiple of --attention-heads"),
-        ("--buffer-size 10", "one round"),
+        ("--buffer-size 10", "one iteration"),
         ("--buffer-size 1e13", "lower --buffer-size"),
         ("--blind-trials 2", "--blind-trials"),
         ("--k 0", "--k"),
@@ -122,6 +129,7 @@ def test_training_hides_the_goal_fixes_it_within_a_trial_and_never_plays_a_test_
 
     wrap(monkeypatch, Recording, "training_env")
     result = train_meta_rl(tmp_path)
+    episodes = episodes[3:]  # the check of the environment plays each task once
     assert result["env_steps"] == 12 * len(episodes)  # so evaluation did not play `training_env`
     lockstep = [episodes[start : start + 4] for start in range(0, 32, 4)]
     assert lockstep[::2] == lockstep[1::2] and lockstep[0] != lockstep[2]
@@ -149,24 +157,24 @@ def test_evaluation_gives_the_agent_the_tokens_that_training_stored(tmp_path, mo
     trials, agent = stored_trials(tmp_path), rl2.load_agent(tmp_path)
     assert trials["unplayed"].any() == trials["terminated"].any() == (wrapper is EndsEarly)
     for row, (task, goal, _) in enumerate(starts[:4]):
-        agent._choose = lambda *_, actions=trials["action"][row]: actions[agent.count]
+        agent.choose = lambda *_, actions=trials["action"][row]: actions[agent.num_tokens - 1]
         with new_envs() as envs:
             rl2.evaluate(agent, envs, {task: [goal]}, 1, 11, episodes=2, blind=bool(blind))
         length = 8 - int(trials["unplayed"][row])
-        assert agent.count[0] == length
+        assert agent.num_tokens[0] == length
         assert torch.allclose(agent.memory[0, :length].float(), trials["tokens"][row, :length], atol=1e-5)
 
 
 @pytest.mark.parametrize("flags", ["--traj-encoder rnn", "--traj-encoder mamba", "--context window", "--summary"])
 def test_in_training_a_row_that_waits_for_the_others_remembers_only_its_own_steps(tmp_path, monkeypatch, flags):
-    finished, finish = [], rl2.Trials.finish
+    finished, finish = [], rl2.Rollout.finish
     wrap(monkeypatch, EndsEarly)
-    monkeypatch.setattr(rl2.Trials, "finish", lambda trials, obs: (finished.append(trials), finish(trials, obs))[1])
+    monkeypatch.setattr(rl2.Rollout, "finish", lambda trials, obs: (finished.append(trials), finish(trials, obs))[1])
     train_meta_rl(tmp_path, *ONE_ROUND, *flags.split())
     stored, model = stored_trials(tmp_path), finished[0].learner.model
     assert len(stored["unplayed"].unique()) > 1
     for tokens, unplayed, played_memory in zip(stored["tokens"], stored["unplayed"], finished[0].memory, strict=True):
-        memory = model.with_room(torch.zeros(1, *model.memory_shape), 8)
+        memory = model.with_room(model.blank_memory(1), 8)
         with torch.no_grad():
             for index in range(8 - int(unplayed)):
                 model.step(tokens[None, index], memory, torch.tensor([index]))
@@ -226,9 +234,7 @@ def play(agent, obs, rewards, ends):
 
 
 def quick_agent(folder, finetune):
-    agent = rl2.load_agent(folder, finetune=finetune)
-    agent.args.finetune_updates = 4
-    return agent
+    return rl2.load_agent(folder, finetune=finetune, finetune_updates=4)
 
 
 @pytest.mark.parametrize("finetune", [False, True])
@@ -290,7 +296,7 @@ def test_with_no_episodes_the_finetuning_agent_acts_unadapted(finished_meta_rl):
 def test_finetuning_leaves_a_solved_trial_alone_and_needs_the_critics(finished_meta_rl):
     agent, ends = quick_agent(finished_meta_rl, finetune=True), np.repeat(np.arange(9)[:, None] % 3 == 2, 2, axis=1)
     play(agent, np.zeros((9, 2, 39)), np.tile([10.0, 1], (9, 1)), ends)
-    assert [tuner.updates for tuner in agent.tuners] == [0, 8]
+    assert [tuner.learner.updates for tuner in agent.tuners] == [0, 8]
     with pytest.raises(rl2.Refusal, match="needs the critics"):
         rl2.load_agent(REACH, finetune=True)
 
@@ -300,8 +306,8 @@ def test_finetuning_learns_from_a_termination_and_not_past_it(finished_meta_rl):
     for step in range(1, 10):  # an episode that terminates at step 4, one that is truncated after 4 more, and a third
         agent.adapt_action(obs)
         agent.step(Timestep(obs, None, np.array([3.0]), np.array([step == 4]), np.array([step == 8]), {}))
-    _, _, reward, terminated, valid = agent.tuners[0].columns
-    assert torch.equal(reward, rl2.shaped_reward(torch.tensor([3.0, 1, 3, 3]), agent.args))
+    _, _, reward, terminated, valid = agent.tuners[0].transitions
+    assert torch.equal(reward, rl2.magnified(torch.tensor([3.0, 1, 3, 3]), agent.args))
     assert (terminated.tolist(), valid.tolist()) == ([0, 1, 0, 0], [1, 1, 1, 0])
 
 
@@ -341,6 +347,52 @@ def test_memory_lasts_across_reset_and_not_across_init(finished_meta_rl):
         agent.eval_action(np.zeros((1, 49)))
     with pytest.raises(ValueError, match="add an axis"):
         agent.eval_action(obs[0])
+
+
+def noise_in_actions(agent, episodes, steps):
+    """The actions (episodes, actions, 4) of an agent whose policy is made to have a mean of 0, whatever it sees."""
+    weights = agent.weights["actor"] if isinstance(agent, rl2.FinetuningAgent) else agent.actor.state_dict()
+    weights["net.6.weight"].zero_()
+    weights["net.6.bias"].zero_()
+    rewards = np.linspace(0, 1, episodes * steps).reshape(episodes, steps, 1)
+    _, actions = rehearse(agent, rewards)
+    return actions[:, :: agent.args.action_repeat, 0]
+
+
+@pytest.mark.parametrize(("episodes", "steps", "repeat"), [(10, 500, 1), (10, 500, 3), (40, 50, 1)])
+def test_no_noise_of_a_trial_comes_twice_and_every_trial_has_the_same(finished_meta_rl, episodes, steps, repeat):
+    agent = rl2.load_agent(finished_meta_rl, noise_correlation=0, action_repeat=repeat)
+    agent.model.step = lambda tokens, memory, count: tokens.new_zeros(1, agent.model.state_size)
+    noise = noise_in_actions(agent, episodes, steps).reshape(-1, 4)
+    assert len(np.unique(noise, axis=0)) == len(noise) > 1000
+    assert np.array_equal(noise_in_actions(agent, 1, steps)[0], noise[: len(noise) // episodes])
+
+
+def test_a_rehearsal_has_new_noise_wherever_it_does_not_follow_the_best(finished_meta_rl):
+    agent = rl2.load_agent(finished_meta_rl, finetune=True, finetune_updates=0, noise_correlation=0, action_repeat=1)
+    noise = noise_in_actions(agent, episodes=3, steps=200)  # the third follows the second for 100 actions
+    assert np.array_equal(noise[2, :100], noise[1, :100])
+    assert len(np.unique(noise.reshape(-1, 4), axis=0)) == 500
+
+
+def test_with_mean_actions_the_agent_has_no_noise(finished_meta_rl):
+    assert noise_in_actions(rl2.load_agent(finished_meta_rl), 2, 6).all()
+    assert not noise_in_actions(rl2.load_agent(finished_meta_rl, mean_actions=True), 2, 6).any()
+
+
+@pytest.mark.parametrize("finetune", [False, True])
+def test_a_copy_of_an_agent_goes_on_as_the_agent_does(finished_meta_rl, finetune):
+    agent = quick_agent(finished_meta_rl, finetune)
+    obs, _ = rehearse(agent, np.ones((2, 6, 2)))
+    actions = []
+    for each in (copy.deepcopy(agent), pickle.loads(pickle.dumps(agent)), agent):
+        actions.append([each.adapt_action(step_obs)[0] for step_obs in obs])
+    assert np.array_equal(actions[0], actions[2]) and np.array_equal(actions[1], actions[2])
+
+
+def test_a_misspelt_option_of_load_agent_is_refused(finished_meta_rl):
+    with pytest.raises(rl2.Refusal, match="did you mean 'finetune_updates'"):
+        rl2.load_agent(finished_meta_rl, finetune=True, finetune_update=0)
 
 
 def test_the_result_is_the_last_episode_on_the_test_split(tmp_path, monkeypatch):
@@ -395,6 +447,33 @@ def test_each_switch_trains_and_changes_the_run(finished_meta_rl, tmp_path, flag
     result = train_meta_rl(tmp_path, *flags.split())
     assert result["protocol"].endswith("goal-shown") == (flags == "--show-goal")
     assert learned(tmp_path)["learner"] != learned(finished_meta_rl)["learner"]
+
+
+@pytest.mark.parametrize("preset", ["plain", "reference"])
+def test_without_its_aids_the_script_trains_and_its_policy_loads_in_the_whole_script(tmp_path, preset):
+    textbook = without_aids(rl2, tmp_path / "textbook_rl2.py")
+    assert not hasattr(textbook, "FinetuningAgent")
+    for steps in (96, 288):
+        flags = [*TINY_META_RL, *UNSCORED, "--preset", preset, "--total-timesteps", steps, "--num-workers", 0]
+        result = textbook.train(textbook.parse_args([*map(str, flags), "--run-dir", str(tmp_path / str(steps))]))
+    assert result["env_steps"] == 288
+    before, after = learned(tmp_path / "96")["learner"], learned(tmp_path / "288")["learner"]
+    assert all(
+        before[name] != after[name] for name in ("model.embed.0.weight", "actor.net.0.weight", "critics.nets.0.0.weight")
+    )
+    obs = np.random.default_rng(0).random((2, 39))
+    assert np.array_equal(*(script.load_agent(tmp_path / "288").eval_action(obs) for script in (textbook, rl2)))
+
+
+def test_the_policy_keeps_no_autograd_graph_while_it_acts(tmp_path, monkeypatch):
+    tracked = []
+    act = rl2.SquashedGaussian.act
+    monkeypatch.setattr(
+        rl2.SquashedGaussian, "act", lambda policy, noise: tracked.append(policy.mean.requires_grad) or act(policy, noise)
+    )
+    train_meta_rl(tmp_path, *UNSCORED, "--total-timesteps", 192)
+    rehearse(quick_agent(tmp_path, finetune=True), np.ones((2, 6, 1)))
+    assert set(tracked) == {False}
 
 
 class HiddenSide(Scripted):
@@ -467,7 +546,7 @@ class EndsAtSuccess(ReachSucceeds):
 
 @pytest.fixture(scope="module")
 def two_tasks():
-    return rl2.goals_by_split(rl2.parse_args(["--tasks", "reach-v3", "push-v3"]))["test"]
+    return rl2.goals_by_split(rl2.parse_args(["--tasks", "reach-v3", "push-v3"])).test
 
 
 def test_the_official_protocol_gives_ten_episodes_of_rewards_then_none(monkeypatch, two_tasks):
@@ -579,6 +658,32 @@ def test_the_summary_needs_metaworlds_observation(tmp_path, monkeypatch):
         train_meta_rl(tmp_path, "--features", "raw", "--summary")
 
 
+def test_a_buffer_that_early_ends_fill_too_soon_says_so_with_a_size_that_works(tmp_path, monkeypatch, capsys):
+    train_meta_rl(tmp_path / "whole", *UNSCORED)  # 384 steps overflow the buffer of 240, as was asked for
+    assert "warning" not in capsys.readouterr().err
+
+    wrap(monkeypatch, lambda env: gymnasium.wrappers.TimeLimit(env, 3), "training_env")
+    train_meta_rl(tmp_path / "short", *UNSCORED, "--total-timesteps", 240)
+    [size] = re.findall(r"full after 72 steps.* hold 240 steps, train with --buffer-size (\d+)", capsys.readouterr().err)
+    train_meta_rl(tmp_path / "larger", *UNSCORED, "--total-timesteps", 240, "--buffer-size", size)
+    assert "warning" not in capsys.readouterr().err
+    assert len(stored_trials(tmp_path / "larger")["task"]) * 2 * 3 == 240
+
+
+def test_the_refusal_of_a_normalising_wrapper_names_a_remedy_that_this_script_has(tmp_path, monkeypatch):
+    wrap(monkeypatch, gymnasium.wrappers.NormalizeObservation)
+    with pytest.raises(rl2.Refusal, match="normalise with constants"):
+        train_meta_rl(tmp_path, "--features", "raw")
+    wrap(monkeypatch, lambda env: gymnasium.wrappers.TransformObservation(env, lambda obs: 2 * obs - 1, None))
+    assert train_meta_rl(tmp_path, *ONE_ROUND, *UNSCORED, "--features", "raw")["env_steps"] == 96
+
+
+@pytest.mark.parametrize("release", ["format1", "format2"])
+def test_a_config_file_that_lacks_todays_aids_is_refused_and_does_not_turn_them_on(release):
+    with pytest.raises(rl2.Refusal, match=r"upgrade\.py"):
+        rl2.parse_args(["--config", str(ROOT / "tests/released" / release / "rl2_transformer_ml/config.json")])
+
+
 def test_training_and_test_tasks_may_have_any_name(tmp_path, monkeypatch):
     classes = {"Far-Reach": "reach-v3", "my_push": "push-v3"}
     monkeypatch.setattr(rl2, "make_env", lambda task, args: rl2.lean_env(classes[task]))
@@ -630,9 +735,9 @@ def test_a_large_bonus_whose_returns_fit_the_bins_is_accepted(tmp_path, monkeypa
 @pytest.mark.parametrize(
     ("layer", "method", "faulty", "flags"),
     [
-        ("RecurrentLayer", "step", lambda self, x, memory, count: x + self.cell(x, memory), "--traj-encoder rnn"),
+        ("GruLayer", "step", lambda self, x, memory, count: x + self.cell(x, memory), "--traj-encoder rnn"),
         ("FeedForwardLayer", "forward", lambda self, x: x + x.flip(1), "--traj-encoder ff"),
-        ("TrialAttentionLayer", "recall", lambda self, query, trial, *_: query + trial.mean(), ""),
+        ("TrialAttentionLayer", "recall", lambda self, query, context: query + context.trial.mean(), ""),
     ],
 )
 def test_a_layer_whose_step_disagrees_with_its_forward_is_refused(tmp_path, monkeypatch, layer, method, faulty, flags):
