@@ -12,6 +12,7 @@ from helpers import call
 from benchmark.baselines import LONGER_BASELINES, SAC_BASELINES
 from benchmark.common.runs import FREE_SETTINGS, RESULT_SETTINGS
 from benchmark.reporting.comparison import verdict
+from benchmark.reporting.published import PUBLISHED
 from tools import committed_runs
 from tools.committed_runs import RESULTS
 from tools.multi_task_tables import PLAIN_SAC, variant_pairs
@@ -71,6 +72,14 @@ def test_the_plain_table_compares_like_with_like(current):
     rates = {folder: committed_runs.load(folder).settings["steps_per_update"] for folder in PLAIN_SAC}
     assert rates.pop("mtsac_mt/plain-mt10-double-updates") == 20
     assert set(rates.values()) == {40}
+
+
+@pytest.mark.parametrize("benchmark", ["ml10", "ml45"])
+def test_rl2_does_not_pass_the_best_published_test_score_as_the_docs_say(current, benchmark):
+    table = current[benchmark]
+    scores = zip(column(table, "Method"), column(table, "Test (%)"), strict=True)
+    ours = [score.value for method, score in scores if method == "RL²"]
+    assert max(ours) <= max(score.success for score in PUBLISHED[benchmark])
 
 
 def test_every_seed_of_every_baseline_is_in_the_tables(current):
