@@ -121,7 +121,8 @@ def captioned(figure: Figure, heading: str, protocols: Iterable[str]) -> Figure:
         for mark in [*axes.lines, *axes.patches]:
             label = str(mark.get_label())
             if label and not label.startswith("_child"):  # matplotlib's name for a line that was given none
-                marks[" " + textwrap.fill(label, LEGEND_WIDTH)] = mark  # the space keeps a label that begins with _
+                text = " " + textwrap.fill(label, LEGEND_WIDTH)  # the space keeps a label that begins with _
+                marks.setdefault(text, mark)
     if any(band.get_label() == BAND for axes in figure.axes for band in axes.collections):
         marks[" " + BAND] = Patch(color=GREY, alpha=BAND_OPACITY, linewidth=0)
     figure.legend(marks.values(), marks.keys(), loc="upper center", bbox_to_anchor=(0.5, 0), handlelength=4, frameon=False)
