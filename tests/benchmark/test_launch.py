@@ -391,7 +391,7 @@ def test_make_baselines_trains_only_the_seeds_that_are_given(planned_baselines, 
 
 def test_make_baselines_passes_flags_after_the_dashes_to_every_script(planned_baselines):
     _, runs = planned_baselines("meta --dry-run -- --device cpu --exp-name meta")
-    assert len(runs) == 6
+    assert len(runs) == sum(each.seeds for each in baselines.META_BASELINES)
     assert all(flags[:-2] == "--preset plain --device cpu --exp-name meta".split() for flags in runs.values())
 
 
