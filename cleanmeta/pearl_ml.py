@@ -983,7 +983,7 @@ def visit_pairs(run: "Run", learner: Learner) -> Visits:
         steps_cut += args.episode_length - run.envs.steps
 
     all_episodes = joined(episodes)
-    pair_ids = [pair_id(task_id, start.goal) for task_id, start in zip(task_ids, run.starts, strict=True)]
+    pair_ids = [pair_id(task_id, start.goal) for task_id, start in zip(task_ids.tolist(), run.starts, strict=True)]
     return Visits(
         *all_episodes,
         length=all_episodes.played.sum(dim=2),
@@ -1702,7 +1702,7 @@ def fingerprint(env: gymnasium.Env) -> bytes:
     plain_values = []
     for name, value in vars(env).items():
         if isinstance(value, int | float | str | ndarray | Box) and name != "fullpath":
-            plain_values.append(value)
+            plain_values.append(sys.intern(value) if type(value) is str else value)  # pickle tells equal strings apart
     inner = fingerprint(env.env) if isinstance(env, gymnasium.Wrapper) else physical_parameters(sawyer(env).model)
     return pickle.dumps([str(env), *vars(env), plain_values, inner])
 
@@ -1722,10 +1722,9 @@ def play_briefly(env: gymnasium.Env, args: Args, start: "Start") -> BriefPlay:
     return BriefPlay(target, [*first_obs, *outcome.obs], outcome.reward)
 
 
-def true_observation(env: SawyerXYZEnv) -> ndarray:
-    """Meta-World's 39 numbers for the scene as it is, with the goal shown, and as if nothing had moved."""
-    frame = SawyerXYZEnv._get_curr_obs_combined_no_goal(env)
-    return np.concatenate([frame, frame, env._get_pos_goal()])
+def true_frame(env: gymnasium.Env) -> ndarray:
+    """Meta-World's 18 numbers for the scene as it is, whatever the wrappers or a subclass show."""
+    return SawyerXYZEnv._get_curr_obs_combined_no_goal(sawyer(env))
 
 
 def agrees(seen: ndarray, expected: ndarray) -> bool:
@@ -1743,26 +1742,31 @@ def check_observations(env: gymnasium.Env, args: Args, start: "Start") -> None:
     seen_by_step = []
     truth_by_step = []
     for _ in range(WATCHED_STEPS):
+        previous_frame = true_frame(env)
         outcome = hold_action(env, np.zeros(ACTION_DIM, np.float32), repeat=1)
         seen_by_step.append(outcome.obs)
-        truth_by_step.append(true_observation(sawyer(env)))
+        truth_by_step.append([*true_frame(env), *previous_frame, *sawyer(env)._get_pos_goal()])
         if outcome.terminated or outcome.truncated:
             break
     seen = np.array(seen_by_step, float)  # (steps, numbers)
     truth = np.array(truth_by_step)  # (steps, 39)
-    true_frames, true_goal = np.hsplit(truth, [GOAL.start])
-    without_goal = np.hstack([true_frames, np.zeros_like(true_goal)])
+    bounds = sawyer(env).sawyer_observation_space
+    expected = truth.clip(bounds.low, bounds.high)
+    without_goal = expected.copy()
+    without_goal[:, GOAL] = 0
+    if not shows_goal(args):
+        expected = without_goal
     layout = seen[:, :STOCK_OBSERVATION_SIZE]
 
-    if shows_goal(args) and agrees(layout, without_goal) and not agrees(layout, truth):
+    if agrees(layout, without_goal) and not agrees(layout, expected):
         cause = "perhaps by clipping to the bounds of a stock environment, which are 0 and 0"
         remedy = "start from lean_env(task). To hide the goal on purpose, cut its numbers off and use --features raw"
         raise Refusal(f"{env} blanks the goal, {cause}; {remedy}")
     if not shows_goal(args):
         for first in range(seen.shape[1] - 2):
-            if np.allclose(seen[:, first : first + 3], true_goal, atol=1e-4):
+            if np.allclose(seen[:, first : first + 3], truth[:, GOAL], atol=1e-4):
                 raise Refusal(f"{env} shows the goal, which meta-RL hides; leave it out, or say so with --show-goal")
-    if args.features != "raw" and not agrees(layout, truth if shows_goal(args) else without_goal):
+    if args.features != "raw" and not agrees(layout, expected):
         remedy = "put any numbers of your own after them, or use --features raw"
         raise Refusal(f"--features {args.features} reads Meta-World's 39 numbers, which {env} does not give first; {remedy}")
 
@@ -1786,7 +1790,8 @@ def check_env(env: gymnasium.Env, task: str, goal: ndarray, args: Args, size: in
         raise Refusal(f"{env} draws its own goals; take them from `_get_state_rand_vec()`, within `_random_reset_space`")
     given_size = len(repeated.observations) // 2
     if given_size != size:
-        raise Refusal(f"{env} gives {given_size} numbers, but the observation_space of the first task has another size")
+        remedy = "declare that space, and give every task the same size in make_env and training_env"
+        raise Refusal(f"{env} gives {given_size} numbers, but make_env's first observation_space has {size}; {remedy}")
     if not np.isfinite([*first.observations, first.reward]).all():
         raise Refusal(f"{env} gives non-finite observations or rewards; remove the wrapper that does, or correct it")
     if first.observations != repeated.observations:
@@ -2314,7 +2319,7 @@ HEADLINE_SCORES = ["success", "return", "by_task", "return_by_task", "by_goal", 
 def seen_in_training(config: Json) -> dict[str, str]:
     """The test tasks that a run or one of its ancestors trained on, and whether that was on the test goals."""
     seen = {}
-    trained = {**config, **config["run"]}
+    trained: Json | None = {**config, **config["run"]}
     while trained:
         had_test_goals = config["tasks"] and trained.get("goal_seed") == config["goal_seed"] + 1
         for task in set(trained["train_tasks"]) & set(config["run"]["test_tasks"]):
