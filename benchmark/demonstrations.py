@@ -27,8 +27,8 @@ class Options(DatasetOptions):
 def check_options(options: Options) -> None:
     if not 0 <= options.noise <= MOST_NOISE:
         raise UserError(f"--noise must be from 0 to {MOST_NOISE}, not {options.noise}")
-    if not options.camera and (options.size != USUAL_SIZE or options.shadows):
-        raise UserError("--size and --shadows are for images; add --camera, such as corner2")
+    if not options.camera and (options.size != USUAL_SIZE or options.shadows or options.lossless):
+        raise UserError("--size, --shadows and --lossless are for images; add --camera, such as corner2")
     if (options.episode_length + 1) * len(options.camera) * options.size**2 > MOST_PIXELS:
         raise UserError("an episode's images need too much memory; lower --size or --episode-length, or give fewer cameras")
     if not all(map(importlib.util.find_spec, ("minari", "h5py"))):

@@ -69,25 +69,30 @@ def label(episode: Episode) -> dict[str, Any]:
     return {"task": episode.start.task, "goal": episode.start.goal, "success": episode.solved_at is not None}
 
 
-def estimated_bytes(demonstration: Demonstration) -> float:
-    """On the disk, where Minari stores each image as a JPEG."""
+def jpeg_bytes(frame: np.ndarray) -> int:
+    jpeg = io.BytesIO()
+    Image.fromarray(frame).save(jpeg, "JPEG")
+    return jpeg.tell()
+
+
+def estimated_bytes(demonstration: Demonstration, as_jpeg: bool) -> float:
+    """On the disk."""
     episode = demonstration.episode
     step_bytes = episode.observations[0].nbytes + episode.start.goal.nbytes + len(episode.start.task.encode())
     step_bytes += episode.actions[0].nbytes + np.dtype(float).itemsize
     for frames in demonstration.images.values():
-        jpeg = io.BytesIO()
-        Image.fromarray(frames[0]).save(jpeg, "JPEG")
-        step_bytes += jpeg.tell()
+        step_bytes += jpeg_bytes(frames[0]) if as_jpeg else frames[0].nbytes
     return SIZE_MARGIN * step_bytes * len(episode.observations) + EPISODE_OVERHEAD
 
 
 class Writer:
     """Appends to the dataset in `folder`, which is to have `total` episodes."""
 
-    def __init__(self, folder: Path, total: int, about: Json) -> None:
+    def __init__(self, folder: Path, total: int, about: Json, as_jpeg: bool) -> None:
         self.folder = folder
         self.total = total
         self.about = about
+        self.as_jpeg = as_jpeg
         self.storage: MinariStorage | None = None  # the first episode gives its spaces
         self.count = 0  # of the episodes on the disk
         self.waiting: list[Demonstration] = []
@@ -95,7 +100,7 @@ class Writer:
 
     def add(self, demonstration: Demonstration) -> None:
         self.waiting.append(demonstration)
-        self.waiting_bytes += estimated_bytes(demonstration)
+        self.waiting_bytes += estimated_bytes(demonstration, self.as_jpeg)
         if self.waiting_bytes >= BYTES_PER_WRITE:
             self.flush()
 
@@ -105,9 +110,8 @@ class Writer:
         self._check_space()
         if self.storage is None:
             actions = spaces.Box(-1, 1, (ACTION_DIM,), np.float32)
-            self.storage = MinariStorage.new(
-                self.folder / "data", observation_space(self.waiting[0]), actions, data_format="hdf5"
-            )
+            observations = observation_space(self.waiting[0])
+            self.storage = MinariStorage.new(self.folder / "data", observations, actions, jpeg_encoding=self.as_jpeg)
             self.storage.update_metadata({"minari_version": minari.__version__} | self.about)
         self.storage.update_episodes(map(episode_buffer, self.waiting))
         labels = [label(demonstration.episode) for demonstration in self.waiting]
@@ -148,13 +152,13 @@ def scratch_folder(dataset_id: str) -> Iterator[Path]:
             shutil.rmtree(scratch, ignore_errors=True)
 
 
-def write_dataset(dataset_id: str, demonstrations: Iterable[Demonstration], total: int, about: Json) -> int:
+def write_dataset(dataset_id: str, demonstrations: Iterable[Demonstration], total: int, about: Json, as_jpeg: bool) -> int:
     """Shows the time left, and returns the number of episodes. With none, it writes nothing."""
     folder = get_dataset_path(dataset_id)
     interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
     with scratch_folder(dataset_id) as scratch, tqdm(total=total, unit="episode", mininterval=interval, smoothing=0) as bar:
         check_dataset_id(dataset_id)  # another command may have finished it since the first check
-        writer = Writer(scratch, total, about | {"dataset_id": dataset_id})
+        writer = Writer(scratch, total, about | {"dataset_id": dataset_id}, as_jpeg)
         for demonstration in demonstrations:
             writer.add(demonstration)
             bar.update()

@@ -20,4 +20,5 @@ class DatasetOptions(AgentOptions):
     adaptation_episodes: EpisodeCount | None = None  # meta-RL: episodes before the recorded one; by default the protocol's
     camera: tuple[str, ...] = ()  # also store images: corner, corner2, corner3, corner4, topview, behindGripper, gripperPOV
     size: Annotated[int, whole(32, 1024)] = USUAL_SIZE  # pixels on a side of an image
+    lossless: bool = False  # store images as raw arrays, and not as JPEG, which blurs small things
     shadows: bool = False  # draw shadows, reflections and smooth edges, as Meta-World does; in software it is much slower

@@ -90,4 +90,5 @@ def record(options: DatasetOptions, backend: str | None) -> int:
             demonstrations = with_images(episodes, studio)
         else:
             demonstrations = (Demonstration(episode, images={}) for episode in episodes)
-        return write_dataset(options.dataset_id, demonstrations, options.episodes, provenance(player, goals, options))
+        about = provenance(player, goals, options)
+        return write_dataset(options.dataset_id, demonstrations, options.episodes, about, as_jpeg=not options.lossless)

@@ -72,12 +72,12 @@ def test_images_lie_beside_the_same_states_and_follow_the_episode(capsys):
 @pytest.mark.slow
 def test_images_are_stock_metaworlds_turned_upright(tmp_path):
     flags = "--agent", "expert", "--benchmark", "drawer-open-v3", "--episodes", 1, "--episode-length", 12
-    ours = record(*flags, "--camera", "corner2", "gripperPOV", "--size", 64, "--shadows")[0].observations
+    ours = record(*flags, "--camera", "corner2", "gripperPOV", "--size", 64, "--shadows", "--lossless")[0].observations
     variables = os.environ | {"MUJOCO_GL": working_backend()}
     subprocess.run([sys.executable, "-c", STOCK_FRAMES, tmp_path / "stock.npz"], env=variables, check=True)
     stock = np.load(tmp_path / "stock.npz")
-    assert distance(ours["corner2"][-1], stock["corner2"][::-1, ::-1]) < 5 < distance(ours["corner2"][-1], stock["corner2"])
-    assert distance(ours["gripperPOV"][-1], stock["gripperPOV"]) < 5 < distance(ours["gripperPOV"][0], stock["gripperPOV"])
+    assert distance(ours["corner2"][-1], stock["corner2"][::-1, ::-1]) < 1 < distance(ours["corner2"][-1], stock["corner2"])
+    assert distance(ours["gripperPOV"][-1], stock["gripperPOV"]) < 1 < distance(ours["gripperPOV"][0], stock["gripperPOV"])
 
 
 def with_blue_puck(env):
