@@ -2706,13 +2706,22 @@ def own_script(folder: Path) -> str:
     return f"its own {folder / SCRIPT}" if (folder / SCRIPT).exists() else "the script that trained it"
 
 
+def needs_upgrade(config: Json, folder: Path) -> bool:
+    """Whether an earlier release wrote this config.json, with other settings than today's."""
+    is_of_earlier_release = "training_environment" not in config["run"]
+    was_upgraded = (folder / "config-before-upgrade.json").exists()  # so any option that we lack has been removed
+    lacks_settings = any(name not in config for name in Args.model_fields if name not in FREE_SETTINGS)
+    has_outdated_options = bool(foreign_options(config)) and not was_upgraded
+    return is_of_earlier_release and (lacks_settings or has_outdated_options)
+
+
 def recorded_settings(path: Path) -> Json:
     """The settings in a run's config.json, if this script can train with them."""
     config = read_json(path)
     check_format(config, path)
-    is_of_earlier_release = "training_environment" not in config["run"]
-    if is_of_earlier_release and any(name not in config for name in Args.model_fields if name not in FREE_SETTINGS):
-        raise Refusal(f"{path} lacks some of today's settings; use benchmark/upgrade.py on its run")
+    if needs_upgrade(config, path.parent):
+        remedy = f"use benchmark/upgrade.py on its run. If that changes nothing, only {own_script(path.parent)} trains it"
+        raise Refusal(f"{path} is of an earlier release, and lacks some of today's settings or has others; {remedy}")
     try:
         settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
         return checked(settings, path)

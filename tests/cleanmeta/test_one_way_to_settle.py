@@ -2,9 +2,12 @@
 
 import json
 import random
+import shutil
 
 import pytest
-from helpers import ROOT, UNSCORED, cw, every_script, read_config, sac, train_with
+from helpers import ROOT, UNSCORED, call, cw, every_script, read_config, sac, train_with
+
+from benchmark import upgrade
 
 BENCHMARKS = {"mt": ["mt10", "mt25", "mt50", "push-v3"], "ml": ["ml10", "ml45", "push-v3"], "cw": ["cw10", "cw20", "push-v3"]}
 LEFT_ALONE = {"benchmark", "tasks", "test_tasks", "config", "run_dir", "init_from", "device", "total_timesteps"}
@@ -109,3 +112,12 @@ def test_a_config_file_of_the_first_release_is_sent_to_the_upgrade(script):
     for path in paths:
         with pytest.raises(script.Refusal, match="upgrade.py"):
             script.parse_args(["--config", str(path)])
+
+
+def test_a_config_file_with_an_outdated_option_is_sent_to_the_upgrade_and_then_works(tmp_path):
+    run = shutil.copytree(ROOT / "tests/released/6b67535/mtsac_mt", tmp_path / "run")
+    flags = ["--config", str(run / "config.json")]
+    with pytest.raises(sac.Refusal, match="upgrade.py"):
+        sac.parse_args(flags)
+    assert call(upgrade, run) == 0
+    assert sac.parse_args(flags).actor_width == read_config(run)["actor_width"]
