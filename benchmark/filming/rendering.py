@@ -1,5 +1,6 @@
 """Turns poses into frames. It runs in the processes of a `Studio`, which import little else."""
 
+import atexit
 import functools
 import signal
 from typing import NamedTuple
@@ -61,11 +62,17 @@ class Easel:
 
     def painter_for(self, scene: Scene, view: View) -> Painter:
         if self.painter is not None and (self.painter.scene, self.painter.view) != (scene, view):
-            self.painter.renderer.close()
-            self.painter = None
+            self.clear()
         if self.painter is None:
             self.painter = Painter(scene, view)
+            atexit.unregister(self.clear)
+            atexit.register(self.clear)  # the latest runs first, and so before MuJoCo shuts EGL down
         return self.painter
+
+    def clear(self) -> None:
+        if self.painter is not None:
+            self.painter.renderer.close()
+        self.painter = None
 
 
 @functools.cache

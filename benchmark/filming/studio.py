@@ -20,7 +20,7 @@ from .rendering import View, ignore_interrupts, render
 from .scenes import HiddenChange, Scene, changed_scene, check_cameras, stock_scene
 
 MOST_PROCESSES = 32
-POSES_PER_JOB = 64
+POSES_PER_JOB = 32
 JOBS_AHEAD = 2  # for each process
 IDLE_SECONDS = 120  # after which a process ends, so that none outlives a command that was killed
 
@@ -35,6 +35,14 @@ class Take(NamedTuple, Generic[Subject]):
     poses: list[Pose]
 
 
+class Job(NamedTuple):
+    """A part of a take, which one process renders."""
+
+    take: Take
+    frames: Future
+    ends_take: bool
+
+
 class Studio:
     """Its processes are started anew, since OpenGL does not survive a fork, and MuJoCo chooses its backend on import."""
 
@@ -47,7 +55,7 @@ class Studio:
         self.pool = ProcessPoolExecutor(self.processes, timeout=IDLE_SECONDS, initializer=ignore_interrupts, env=variables)
 
     def close(self) -> None:
-        self.pool.shutdown(kill_workers=True)
+        self.pool.shutdown()  # after the few jobs that have been started
         self.folder.cleanup()
 
     def set_up(self, problem: Problem, goals: simulator.Goals, must_be_faithful: bool) -> None:
@@ -69,28 +77,24 @@ class Studio:
 
     def film(self, takes: Iterable[Take[Subject]]) -> Iterator[tuple[Subject, np.ndarray]]:
         """Each take's subject, and its frames (poses, cameras, size, size, 3)."""
-        pending: deque[tuple[Subject, list[Future]]] = deque()
+        parts = []
         try:
-            for take in takes:
-                pending.append((take.subject, self._submit(take)))
-                while self._jobs_behind_the_first(pending) >= JOBS_AHEAD * self.processes:
-                    yield self._finish(*pending.popleft())
-            while pending:
-                yield self._finish(*pending.popleft())
+            for job in self._jobs_in_order(takes):
+                parts.append(job.frames.result())
+                if job.ends_take:
+                    yield job.take.subject, np.concatenate(parts)
+                    parts = []
         except BrokenExecutor:
             raise UserError("a rendering process died, perhaps for lack of memory; lower --size, or use fewer cores") from None
 
-    def _submit(self, take: Take) -> list[Future]:
-        jobs = []
-        for first in range(0, len(take.poses), POSES_PER_JOB):
-            poses = take.poses[first : first + POSES_PER_JOB]
-            jobs.append(self.pool.submit(render, self.scenes[take.task], self.view, poses))
-        return jobs
-
-    @staticmethod
-    def _jobs_behind_the_first(pending: deque[tuple[Subject, list[Future]]]) -> int:
-        return sum(len(jobs) for _, jobs in list(pending)[1:])
-
-    @staticmethod
-    def _finish(subject: Subject, jobs: list[Future]) -> tuple[Subject, np.ndarray]:
-        return subject, np.concatenate([job.result() for job in jobs])
+    def _jobs_in_order(self, takes: Iterable[Take]) -> Iterator[Job]:
+        """Each comes once enough later ones have been started to keep every process busy."""
+        started: deque[Job] = deque()
+        for take in takes:
+            for first in range(0, len(take.poses), POSES_PER_JOB):
+                end = first + POSES_PER_JOB
+                frames = self.pool.submit(render, self.scenes[take.task], self.view, take.poses[first:end])
+                started.append(Job(take, frames, ends_take=end >= len(take.poses)))
+                if len(started) > JOBS_AHEAD * self.processes:
+                    yield started.popleft()
+        yield from started

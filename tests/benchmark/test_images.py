@@ -114,7 +114,7 @@ def test_a_change_that_would_not_show_is_refused_in_a_dataset_and_named_in_a_vid
     assert "warning: make_env reshapes" in capsys.readouterr().err
 
 
-def test_rendering_keeps_the_order_and_runs_only_a_little_ahead(monkeypatch):
+def test_rendering_keeps_the_order_and_runs_only_a_little_ahead(monkeypatch, capfd):
     monkeypatch.setattr(studio, "usable_cores", lambda: 2)
     monkeypatch.setattr(studio, "POSES_PER_JOB", 2)
     args = simulator.Args()
@@ -133,6 +133,7 @@ def test_rendering_keeps_the_order_and_runs_only_a_little_ahead(monkeypatch):
         filmed = [(number, len(frames), len(taken)) for number, frames in ours.film(takes())]
     assert [(number, count) for number, count, _ in filmed] == [(number, 1 + number % 3) for number in range(12)]
     assert max(asked - number for number, _, asked in filmed) <= 5
+    assert "Traceback" not in capfd.readouterr().err  # the processes end quietly
 
 
 @pytest.mark.parametrize(
