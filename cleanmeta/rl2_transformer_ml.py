@@ -1642,13 +1642,14 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
     with Run(args, on_evaluation, episodes_per_round=args.k, learns_while_playing=True) as run:
         if args.buffer_size < run.round_steps:
             raise Refusal(f"--buffer-size must hold one iteration's trials: raise it to {run.round_steps} or more")
-        check_model(args)
+
         # For the textbook algorithm, write Replay for AidedReplay, Learner for AidedLearner, TaskSampler for FocusedSampler,
         # Rollout for AidedRollout, Tokenizer for AidedTokenizer (in `make_tokenizer`) and Agent for aided_agent (in
         # `make_agent`), and delete section 9. Then train with --preset plain or reference, which ask for no aid.
         replay = AidedReplay(args, run.device)
         learner = AidedLearner(make_model(args), run.num_tasks, args, replay.sample, run.device)
         tasks = FocusedSampler(run)
+        check_model(args)
         run.keep(learner=learner, statistics=tasks.state(), replay=ReplayFiles(replay))
         by_task = {"log_alpha": learner.log_alpha, "success": tasks.state()["success"]}  # for a warm start
 
@@ -1701,6 +1702,23 @@ HISTORY = np.dtype(  # what a trial's earlier tokens leave for the next
 )
 
 
+# --- shared: layout for an aid ---
+def require_layout(args: Args, aid: str, remedy: str) -> None:
+    """An aid that reads positions from the observation needs the check that the relative features get."""
+    if args.features != "raw":  # so that check is made anyway
+        return
+    task = task_names(args)[0]
+    goal = draw_goals(training_env, task, args, np.random.RandomState(0), count=1)[0]
+    with build_env(training_env, task, args) as env:
+        try:
+            check_observations(env, args.model_copy(update={"features": "relative"}), Start(task, goal, seed=0))
+        except Refusal:
+            raise Refusal(f"{aid} needs Meta-World's 39 numbers, which {env} does not give first; {remedy}") from None
+
+
+# --- end ---
+
+
 class AidedTokenizer(Tokenizer):
     """With --features relative, adds the reward's logarithm and the gain in that. Also adds --summary."""
 
@@ -1733,9 +1751,6 @@ class AidedTokenizer(Tokenizer):
 
     def summary(self, history: ndarray, percept: Percept, log_reward: ndarray, gain: ndarray) -> list[ndarray]:
         """The reward's slope, the way to the best pose, and the best reward. It updates `history`."""
-        size = percept.obs.shape[1]
-        if size < STOCK_OBSERVATION_SIZE:
-            raise Refusal(f"--summary needs Meta-World's 39 numbers, and the environment gives {size}; leave it out")
         pose_now = percept.obs[:, :POSE]
         step_back = percept.obs[:, PREVIOUS_FRAME][:, :POSE] - pose_now
         pose = pose_now + (self.args.action_repeat - 1) / 2 * step_back  # halfway through the last action
@@ -1784,6 +1799,11 @@ def magnified(reward: Tensor, args: Args) -> Tensor:
 
 class AidedReplay(Replay):
     """Adds --log-rewards, and room for the targets of hindsight."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        if args.summary:  # checked here, which is once and before any token is made
+            require_layout(args, "--summary", remedy="leave it out")
+        super().__init__(args, device)
 
     def shape_rewards(self, reward: Tensor) -> Tensor:
         return magnified(super().shape_rewards(reward), self.args)
@@ -3831,11 +3851,12 @@ class TaskAxis(NamedTuple):
     first: int
 
 
-def check_parent(parent: Path) -> None:
-    """Refuses a run of another script, or one with an option that has since been removed: its networks would not fit."""
+def explain_misfit(parent: Path) -> str:
+    """Why the parent's networks do not load. It may be a run of another script, or of an option that has been removed."""
     foreign = ", ".join(map(flag, foreign_options(read_config(parent))))
     if foreign:
-        raise Refusal(f"{parent} was trained with options that this script lacks ({foreign:.200}); use {own_script(parent)}")
+        return f"{parent} was trained with options that this script lacks ({foreign:.200}); use {own_script(parent)}"
+    return f"the networks of {parent} do not fit; use {own_script(parent)}, or list the weights of single tasks in `task_axis`"
 
 
 def parent_settings(given: Json) -> Json:
@@ -3843,9 +3864,12 @@ def parent_settings(given: Json) -> Json:
     if not given.get("init_from"):
         return {}
     parent = Path(given["init_from"]).expanduser()
-    check_parent(parent)
-    theirs = dict(load_agent(parent).args)
-    theirs["preset"] = read_config(parent)["preset"]
+    preset = read_config(parent).get("preset")
+    load_tensors(parent / POLICY)  # a missing or damaged file is refused as such
+    try:
+        theirs = {**dict(load_agent(parent).args), "preset": preset}
+    except Refusal:
+        raise Refusal(explain_misfit(parent)) from None
     names_another_preset = given.get("preset") not in (None, theirs["preset"])
     wanted = dict(with_preset(given)) if names_another_preset else given
     for name in NETWORK_SETTINGS:
@@ -3885,12 +3909,11 @@ def inherit(networks: Parts, args: Args) -> Json | None:
             axis = task_axis(network, key, args)
             if axis is not None:
                 weights[network][key] = match_tasks(weights[network][key], ours, axis, their_names, our_names)
-    remedy = "list the weights of single tasks in `task_axis`"
-    load_states(networks, weights, f"the networks of {parent} do not fit; {remedy}")
+    load_states(networks, weights, explain_misfit(parent))
     if shared_names:
         our_actions = probe(states_of(networks), args, shared_names)["actions"]
         if not torch.allclose(our_actions, their_actions, atol=1e-5):
-            raise Refusal(f"the tasks of {parent} would act differently here; {remedy}")
+            raise Refusal(f"the tasks of {parent} would act differently here; list the weights of single tasks in `task_axis`")
 
     result = read_json(parent / RESULT) if (parent / RESULT).exists() else {}
     facts = {**config, **config["run"], **result}
@@ -4000,13 +4023,19 @@ class Logger:
     def __init__(self, args: Args, folder: Path, env_steps: int, tracker: Any, cleanup: ExitStack) -> None:
         self.tracker = tracker
         self.tracked_tags: set[str] = set()
+        self.last_step = env_steps
+        self.last_row: dict[str, float] = {}  # all that was written at that step, which a resumed run writes again
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
         self.bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=env_steps, mininterval=interval))
         self.writer = cleanup.enter_context(SummaryWriter(folder, purge_step=env_steps))  # hides rows past the checkpoint
         self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), env_steps)
 
     def write(self, metrics: dict[str, float], env_steps: int) -> None:
+        if env_steps != self.last_step:
+            self.last_step = env_steps
+            self.last_row = {}
         for tag, value in metrics.items():
+            self.last_row[tag] = float(value)
             self.writer.add_scalar(tag, value, env_steps)
         if self.tracker is not None:
             for tag in metrics.keys() - self.tracked_tags:  # one by one, which leaves the caller's own metrics alone
@@ -4039,7 +4068,6 @@ class Snapshot(NamedTuple):
     """A copy of a run between two iterations, so that a signal can save it without waiting for the next."""
 
     env_steps: int
-    metrics: dict[str, float]  # of the iteration before
     state: StateDict  # for checkpoint.pt
     weights: StateDict  # for policy.pt
     replay_version: int  # the replay buffer is too large to copy
@@ -4053,7 +4081,7 @@ class Checkpoints:
         self.parts: Parts = {}  # for checkpoint.pt
         self.networks: Parts = {}  # for policy.pt
         self.replay: Any = None  # an off-policy script's ReplayFiles
-        self.snapshot = Snapshot(env_steps=0, metrics={}, state={}, weights={}, replay_version=0)
+        self.snapshot = Snapshot(env_steps=0, state={}, weights={}, replay_version=0)
         self.saved_at = time.monotonic()
 
     def take_snapshot(self) -> None:
@@ -4061,7 +4089,7 @@ class Checkpoints:
         state = states_of(self.parts)
         cuda_rng = torch.cuda.get_rng_state(run.device) if run.device.type == "cuda" else None
         state["random"] = {"numpy": run.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda_rng}
-        self.snapshot = Snapshot(run.env_steps, run.metrics_before, state, states_of(self.networks), self._replay_version())
+        self.snapshot = Snapshot(run.env_steps, state, states_of(self.networks), self._replay_version())
 
     def _replay_version(self) -> int:
         return 0 if self.replay is None else self.replay.version()
@@ -4080,7 +4108,7 @@ class Checkpoints:
         checkpoint = {
             "env_steps": self.snapshot.env_steps,
             "evals": run.evals,
-            "last_row": self.snapshot.metrics,
+            "last_row": run.logger.last_row,
             "state": state,
             "seconds": dataclasses.asdict(run.seconds),
             "wall_seconds": time.monotonic() - run.started,
@@ -4435,7 +4463,7 @@ class Run:
     def _check_finite(self, snapshot: Snapshot) -> None:
         weights = [weight for state in snapshot.weights.values() for weight in state.values()]
         has_finite_weights = all(weight.isfinite().all() for weight in weights)
-        has_finite_metrics = all(math.isfinite(value) for value in snapshot.metrics.values())
+        has_finite_metrics = all(math.isfinite(value) for value in self.metrics_before.values())
         if not (has_finite_weights and has_finite_metrics):
             raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
 

@@ -1778,13 +1778,19 @@ class Logger:
     def __init__(self, args: Args, folder: Path, env_steps: int, tracker: Any, cleanup: ExitStack) -> None:
         self.tracker = tracker
         self.tracked_tags: set[str] = set()
+        self.last_step = env_steps
+        self.last_row: dict[str, float] = {}  # all that was written at that step, which a resumed run writes again
         interval = 0.1 if sys.stderr.isatty() else 10  # a log file needs few lines
         self.bar = cleanup.enter_context(tqdm(total=args.total_timesteps, initial=env_steps, mininterval=interval))
         self.writer = cleanup.enter_context(SummaryWriter(folder, purge_step=env_steps))  # hides rows past the checkpoint
         self.writer.add_text("hyperparameters", "\n".join(f"- {name}: {value}" for name, value in args), env_steps)
 
     def write(self, metrics: dict[str, float], env_steps: int) -> None:
+        if env_steps != self.last_step:
+            self.last_step = env_steps
+            self.last_row = {}
         for tag, value in metrics.items():
+            self.last_row[tag] = float(value)
             self.writer.add_scalar(tag, value, env_steps)
         if self.tracker is not None:
             for tag in metrics.keys() - self.tracked_tags:  # one by one, which leaves the caller's own metrics alone
@@ -1817,7 +1823,6 @@ class Snapshot(NamedTuple):
     """A copy of a run between two iterations, so that a signal can save it without waiting for the next."""
 
     env_steps: int
-    metrics: dict[str, float]  # of the iteration before
     state: StateDict  # for checkpoint.pt
     weights: StateDict  # for policy.pt
     replay_version: int  # the replay buffer is too large to copy
@@ -1831,7 +1836,7 @@ class Checkpoints:
         self.parts: Parts = {}  # for checkpoint.pt
         self.networks: Parts = {}  # for policy.pt
         self.replay: Any = None  # an off-policy script's ReplayFiles
-        self.snapshot = Snapshot(env_steps=0, metrics={}, state={}, weights={}, replay_version=0)
+        self.snapshot = Snapshot(env_steps=0, state={}, weights={}, replay_version=0)
         self.saved_at = time.monotonic()
 
     def take_snapshot(self) -> None:
@@ -1839,7 +1844,7 @@ class Checkpoints:
         state = states_of(self.parts)
         cuda_rng = torch.cuda.get_rng_state(run.device) if run.device.type == "cuda" else None
         state["random"] = {"numpy": run.rng.bit_generator.state, "torch": torch.get_rng_state(), "cuda": cuda_rng}
-        self.snapshot = Snapshot(run.env_steps, run.metrics_before, state, states_of(self.networks), self._replay_version())
+        self.snapshot = Snapshot(run.env_steps, state, states_of(self.networks), self._replay_version())
 
     def _replay_version(self) -> int:
         return 0 if self.replay is None else self.replay.version()
@@ -1858,7 +1863,7 @@ class Checkpoints:
         checkpoint = {
             "env_steps": self.snapshot.env_steps,
             "evals": run.evals,
-            "last_row": self.snapshot.metrics,
+            "last_row": run.logger.last_row,
             "state": state,
             "seconds": dataclasses.asdict(run.seconds),
             "wall_seconds": time.monotonic() - run.started,
@@ -2213,7 +2218,7 @@ class Run:
     def _check_finite(self, snapshot: Snapshot) -> None:
         weights = [weight for state in snapshot.weights.values() for weight in state.values()]
         has_finite_weights = all(weight.isfinite().all() for weight in weights)
-        has_finite_metrics = all(math.isfinite(value) for value in snapshot.metrics.values())
+        has_finite_metrics = all(math.isfinite(value) for value in self.metrics_before.values())
         if not (has_finite_weights and has_finite_metrics):
             raise FloatingPointError(f"a loss or a weight is non-finite at step {self.env_steps:,}; lower the learning rates")
 

@@ -10,10 +10,16 @@ import numpy as np
 import pytest
 import torch
 from helpers import ROOT, TINY, TINY_RUNS, every_script, learned, read_evals, sac, template
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 
 def tiny_args(script, folder, *flags):
     return script.parse_args([*TINY_RUNS[script], "--num-workers", "0", "--run-dir", str(folder), *flags])
+
+
+def logged_steps(folder):
+    events = EventAccumulator(str(folder)).Reload()
+    return {tag: [event.step for event in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
 
 
 class Pruned(Exception):
@@ -37,6 +43,7 @@ def test_the_callback_gets_each_line_and_its_exception_leaves_a_run_that_resumes
     script.train(script.Args(run_dir=str(tmp_path / "pruned")), on_evaluation=later.append)
     assert [line["env_steps"] for line in later] == [line["env_steps"] for line in lines[1:]]
     assert learned(tmp_path / "pruned") == learned(tmp_path / "whole")
+    assert logged_steps(tmp_path / "pruned") == logged_steps(tmp_path / "whole")
 
 
 def test_a_callback_cannot_change_the_run(finished, tmp_path):

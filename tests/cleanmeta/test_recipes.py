@@ -158,7 +158,7 @@ def run_program(title, monkeypatch, tmp_path):
     """Runs a recipe's Python at a tiny size, and returns its variables."""
     train = sac.train
     tiny = dict(total_timesteps=240, eval_every=80, episode_length=20, learning_starts=80, steps_per_update=40, num_workers=0)
-    tiny |= dict(eval_goals=1, final_eval_goals=1, eval_episode_length=2, device="cpu")
+    tiny |= dict(envs_per_task=4, eval_goals=1, final_eval_goals=1, eval_episode_length=2, device="cpu")
     monkeypatch.setattr(sac, "train", lambda args, **options: train(args.model_copy(update=tiny), **options))
     monkeypatch.chdir(tmp_path)
     variables = {}

@@ -652,8 +652,13 @@ def test_observations_of_any_size_train_load_and_reach_the_networks(tmp_path, mo
     assert np.array_equal(agent.eval_action(np.hstack([obs.reshape(2, -1), np.ones((2, 6))])), actions)
 
 
-def test_the_summary_needs_metaworlds_observation(tmp_path, monkeypatch):
-    wrap(monkeypatch, resized(3))
+def reversed_numbers(env):
+    return gymnasium.wrappers.TransformObservation(env, np.flip, gymnasium.spaces.Box(-np.inf, np.inf, (39,), np.float64))
+
+
+@pytest.mark.parametrize("wrapper", [resized(3), reversed_numbers], ids=["fewer", "reversed"])
+def test_the_summary_needs_metaworlds_observation(tmp_path, monkeypatch, wrapper):
+    wrap(monkeypatch, wrapper)
     with pytest.raises(rl2.Refusal, match="--summary needs"):
         train_meta_rl(tmp_path, "--features", "raw", "--summary")
 

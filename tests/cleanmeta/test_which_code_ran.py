@@ -30,7 +30,7 @@ def test_weights_that_other_code_trained_are_refused(script, tmp_path):
         "\n__all__ =",
         "\nnn = SimpleNamespace(**vars(nn) | {'ReLU': lambda *_, **__: torch.nn.Tanh()})\n__all__ =",
     )
-    edit = ("hidden.tanh()", "hidden.relu()") if script is maml else other_activation
+    edit = ('"layers.1").tanh()', '"layers.1").relu()') if script is maml else other_activation
     copy = edited_copy(script, tmp_path / "tanh.py", edit)
     run_copy(copy, TINY_RUNS[script], tmp_path / "run", "--total-timesteps", 80)
     with pytest.raises(script.Refusal, match=f"actions differ.*--script {tmp_path / 'run/script.py'}"):
