@@ -1654,6 +1654,7 @@ def check_problem(args: Args, goals: Goals) -> Json:
 STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2") if hasattr(signal, name)]
 POOL_SIZE = 20  # a process keeps idle environments for later iterations, while it has no more than this in all
 POLL_SECONDS = 0.2  # between looks at the stop signal, while waiting for a worker
+WORKER_NICENESS = 5  # beside a learner; with much more, other programs could starve the workers
 CLOSING_SECONDS = 10  # that a worker gets to close its environments
 
 
@@ -1823,7 +1824,7 @@ class Workers:
     ) -> None:
         self.simulator = simulator
         self.poll = poll
-        self.processes: dict[Connection, mp.Process] = {}  # by our end of their pipes
+        self.processes: dict[Connection, Any] = {}  # of multiprocessing, by our end of their pipes
         self.call = methodcaller("step")  # the latest call on the simulators
 
         shares = [slice(first, None, num_workers + 1) for first in range(num_workers + 1)]
@@ -1832,6 +1833,16 @@ class Workers:
             simulator.share = shares.pop()
         for share in shares:
             self._start_process(share)
+        if caller_learns and sys.platform == "linux":
+            self._give_way_to_learner()
+
+    def _give_way_to_learner(self) -> None:
+        """A worker that wakes would otherwise take the learner's core, even while another is free."""
+        niceness = os.nice(0) + WORKER_NICENESS
+        with suppress(OSError):  # a sandbox may forbid it
+            for worker in self.processes.values():
+                os.sched_setscheduler(worker.pid, os.SCHED_BATCH, os.sched_param(0))
+                os.setpriority(os.PRIO_PROCESS, worker.pid, niceness)
 
     def _start_process(self, share: slice) -> None:
         can_fork = sys.platform == "linux" and mp.get_start_method(allow_none=True) != "spawn"
@@ -1933,28 +1944,29 @@ class VectorEnv:
 
     def step_wait(self) -> tuple[ndarray, ndarray]:
         """The observations, and the mean reward while each action was held. Steps after a termination earn 0."""
+        replies = self._receive()
         mean_rewards = np.zeros(len(self.repeats))
-        for index, fields in self._receive().items():
-            outcome = Outcome(*fields)
-            self._record(index, outcome)
-            steps_that_count = self.repeats[index] if outcome.terminated else outcome.steps
-            mean_rewards[index] = outcome.reward / steps_that_count
+        if replies:
+            played = np.array(list(replies))
+            columns = zip(*replies.values(), strict=True)
+            outcomes = Outcome._make(map(np.array, columns))  # each field has a row for each environment that played
+            self._record(played, outcomes)
+            steps_that_count = np.where(outcomes.terminated, self.repeats[played], outcomes.steps)
+            mean_rewards[played] = outcomes.reward / steps_that_count
         return self.obs.copy(), mean_rewards
 
-    def _record(self, index: int, outcome: Outcome) -> None:
-        self.env_steps += outcome.steps
-        self.cpu_seconds += outcome.cpu_seconds
-        self.obs[index] = outcome.obs
-        self.steps[index] += outcome.steps
-        self.steps_left[index] -= outcome.steps
-        self.returns[index] += outcome.reward
-        self.succeeding[index] = outcome.success
-        self.terminated[index] = outcome.terminated
-        self.truncated[index] = outcome.truncated
-        if outcome.success:
-            self.solved[index] = True
-        if outcome.terminated or outcome.truncated:
-            self.steps_left[index] = 0
+    def _record(self, played: ndarray, outcomes: Outcome) -> None:
+        self.env_steps += int(np.sum(outcomes.steps))
+        self.cpu_seconds += float(np.sum(outcomes.cpu_seconds))
+        self.obs[played] = outcomes.obs
+        self.steps[played] += outcomes.steps
+        self.steps_left[played] -= outcomes.steps
+        self.returns[played] += outcomes.reward
+        self.succeeding[played] = outcomes.success
+        self.solved[played] |= outcomes.success
+        self.terminated[played] = outcomes.terminated
+        self.truncated[played] = outcomes.truncated
+        self.steps_left[played[outcomes.terminated | outcomes.truncated]] = 0
 
     def _receive(self) -> dict:
         started = time.perf_counter()

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from contextlib import closing, contextmanager
 
 import gymnasium
@@ -40,6 +41,14 @@ def play(workers, caller_learns=False):
 @pytest.mark.parametrize("workers", [1, 3])  # some of the latter get no environment
 def test_outcome_does_not_depend_on_who_steps(workers, caller_learns):
     assert np.array_equal(play(workers, caller_learns), play(0))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has these priorities")
+@pytest.mark.parametrize("caller_learns", [False, True])
+def test_workers_give_way_only_to_a_learner(caller_learns):
+    with vector_env(1, caller_learns=caller_learns) as envs:
+        niceness = {psutil.Process(worker.pid).nice() for worker in envs.workers.processes.values()}
+    assert niceness == {min(os.nice(0) + 5 * caller_learns, 19)}
 
 
 def test_a_held_action_equals_single_steps():
