@@ -162,7 +162,7 @@ def check_format_1_lock(folder: Path) -> None:
 
 
 def print_how_to_train_categorical(folder: Path) -> None:
-    """Any script.py in the folder lacks the settings that the upgrade added."""
+    """A script.py in the folder may lack the settings that the upgrade added."""
     print("  It loads and scores, but only an earlier script trains its categorical critic. In a clone of cleanmeta, run:")
     print("    mkdir -p old && git show 6b67535:cleanmeta/mtsac_mt.py > old/mtsac_mt.py")
     print(f"    python old/mtsac_mt.py --run-dir {shlex.quote(str(folder.absolute()))}")
@@ -173,14 +173,16 @@ def upgrade(folder: Path) -> None:
     with locked(folder):
         original = read_object(folder / CONFIG)
         config = upgraded(folder, original)
-        if config == original:
+        is_categorical = config.get("critic") == "categorical"
+        needs_backup = is_categorical and not (folder / BACKUP).exists()  # it tells the scripts that no upgrade will help
+        if config == original and not needs_backup:
             print(f"{folder}: already up to date.")
         else:
             if not (folder / BACKUP).exists():
                 write_atomically(folder / BACKUP, (folder / CONFIG).read_bytes())
             write_atomically(folder / CONFIG, (json.dumps(config, indent=2) + "\n").encode())
             print(f"{folder}: upgraded. To use the script that trained it again, copy its {BACKUP} over its {CONFIG}.")
-    if config.get("critic") == "categorical" and (folder / BACKUP).exists():
+    if is_categorical:
         print_how_to_train_categorical(folder)
 
 

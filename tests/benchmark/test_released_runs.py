@@ -236,9 +236,12 @@ def test_an_upgraded_categorical_run_is_refused_for_its_critic(tmp_path, capsys,
     resuming = "--run-dir", folder, "--total-timesteps", 2000
     repeating = "--config", folder / "config.json", "--run-dir", tmp_path / "new"
     warm_starting = *TINY, "--init-from", folder, "--run-dir", tmp_path / "new"
-    for flags in (resuming, repeating, warm_starting):
+    has_critics = "critics" in torch.load(folder / "policy.pt")
+    for flags in (resuming, repeating, warm_starting) if has_critics else (resuming, repeating):
         message = refusal_of(capsys, *flags)
         assert "critic" in message and "upgrade.py" not in message and "task_axis" not in message
+    if not has_critics:  # format 1 kept only the actor, which fits
+        assert sac.train(sac.parse_args([*map(str, warm_starting), "--total-timesteps", "80"]))["env_steps"] == 80
 
 
 def test_a_run_in_use_is_left_alone_and_the_others_are_upgraded(tmp_path, capsys):

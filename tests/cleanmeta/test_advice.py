@@ -77,7 +77,7 @@ def test_another_layout(script, advice, attempt):
     def with_numbers_first(task):
         return observed(script.lean_env(task), lambda obs: np.append([1, 2, 3], obs), 42)
 
-    assert "use --features raw" in advice(make=with_numbers_first)
+    assert "use --features raw" in advice("--features", "relative", make=with_numbers_first)
     assert attempt("--features", "raw", make=with_numbers_first)
 
 

@@ -8,12 +8,12 @@ from pretend_graph import CaptureError, PretendGraph, pretend_cuda_graphs
 
 GRAPHED = [script for script in TINY_RUNS if hasattr(script, "CudaGraphed")]
 FLAGS = {sac: "--total-timesteps 320", variants: "--total-timesteps 320", pearl: "--total-timesteps 384"}
-CASES = [(script, "") for script in GRAPHED]
-CASES += [(script, "--preset reference") for script in GRAPHED]
-CASES += [(script, "--preset plain") for script in (sac, mtppo, rl2)]
-CASES += [(variants, f"--architecture {name}") for name in ("soft-modules", "paco", "moore", "multihead --pcgrad")]
-CASES += [(cw, f"--method {name}") for name in ("finetune", "l2", "ewc", "packnet", "replay")]  # each switches its task
-CASES += [(rl2, f"--traj-encoder {name}") for name in ("rnn", "mamba")]
+OPTIONS = [(script, "--preset reference") for script in GRAPHED]
+OPTIONS += [(script, "--preset plain") for script in (sac, mtppo, rl2)]
+OPTIONS += [(variants, f"--architecture {name}") for name in ("soft-modules", "paco", "moore", "multihead --pcgrad")]
+OPTIONS += [(cw, f"--method {name}") for name in ("finetune", "l2", "ewc", "packnet", "replay")]  # each switches its task
+OPTIONS += [(rl2, f"--traj-encoder {name}") for name in ("rnn", "mamba")]
+CASES = [(script, "") for script in GRAPHED] + [pytest.param(*case, marks=pytest.mark.slow) for case in OPTIONS]
 
 
 def assert_replays_learn_the_same(script, folder, monkeypatch, *flags):
@@ -38,6 +38,7 @@ def test_replays_learn_what_plain_updates_do(script, flags, tmp_path, monkeypatc
     assert_replays_learn_the_same(script, tmp_path, monkeypatch, *flags.split())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", [sac, variants, mtppo, ppo, rl2], ids=lambda script: script.__name__)
 def test_replays_follow_a_warm_starts_schedule(script, tmp_path, monkeypatch):
     train_with(script, tmp_path / "parent", *UNSCORED, "--total-timesteps", 1)

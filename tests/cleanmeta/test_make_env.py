@@ -200,7 +200,7 @@ def observed(env, change, size=39):
 
 
 UNSCORABLE = {
-    "normalised": (wrappers.NormalizeObservation, "depend on earlier episodes.*--whiten"),
+    "normalised": (wrappers.NormalizeObservation, "depend on earlier episodes.*normalise with"),
     "global noise": (lambda env: observed(env, lambda obs: np.random.normal(obs)), "self.np_random"),
     "redrawn goal": (other_goals, "draws its own goals"),
     "moved target": (MovesTarget, "draws its own goals"),

@@ -255,6 +255,7 @@ def test_the_agent_holds_actions_per_row_in_batches_of_any_size(finished):
         agent.eval_action(np.zeros((1, 39)))
 
 
+@pytest.mark.slow
 def test_a_short_run_learns_and_its_policy_repeats_the_score_on_stock_metaworld(tmp_path):
     """A random policy never opens the window."""
     name, run, shipped = "window-open-v3", tmp_path / "run", tmp_path / "shipped"
