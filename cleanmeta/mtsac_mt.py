@@ -2011,6 +2011,7 @@ STOP_SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR2
 POOL_SIZE = 20  # a process keeps idle environments for later iterations, while it has no more than this in all
 POLL_SECONDS = 0.2  # between looks at the stop signal, while waiting for a worker
 WORKER_NICENESS = 5  # beside a learner; with much more, other programs could starve the workers
+AWAKE_SECONDS = 0.002  # for which a process watches a pipe before it sleeps
 CLOSING_SECONDS = 10  # that a worker gets to close its environments
 
 
@@ -2075,6 +2076,13 @@ def hold_action(env: gymnasium.Env, action: ndarray, repeat: int) -> Outcome:
     )
 
 
+def stay_awake_for(pipe: Connection) -> None:
+    """Watches for a message for a moment, since a sleeping core is slow to wake. It yields to any other process."""
+    deadline = time.perf_counter() + AWAKE_SECONDS
+    while sys.platform == "linux" and not pipe.poll() and time.perf_counter() < deadline:
+        os.sched_yield()
+
+
 class EnvKey(NamedTuple):
     """Names an environment in a process's pool."""
 
@@ -2094,6 +2102,7 @@ class Simulator:
         self.training_env = training_env
         self.args = args
         self.share = slice(None)  # of the indices
+        self.has_own_core = True  # or else it shares the cores with a learner
         self.pool: dict[EnvKey, gymnasium.Env] = {}  # the least recently used first
         self.playing: dict[int, gymnasium.Env] = {}
 
@@ -2151,6 +2160,8 @@ class Simulator:
         self.share = share
         with closing(self), suppress(EOFError, ConnectionError):
             while True:
+                if self.has_own_core:
+                    stay_awake_for(pipe)
                 pipe.send(self._answer(pipe.recv()))
 
     def _answer(self, call: methodcaller) -> dict | Exception:
@@ -2184,6 +2195,7 @@ class Workers:
         self.call = methodcaller("step")  # the latest call on the simulators
 
         shares = [slice(first, None, num_workers + 1) for first in range(num_workers + 1)]
+        simulator.has_own_core = not caller_learns
         self.simulates_here = num_workers == 0 or not caller_learns
         if self.simulates_here:
             simulator.share = shares.pop()
@@ -2224,6 +2236,8 @@ class Workers:
         """The replies to the latest call, by the environment's index."""
         replies = self.call(self.simulator) if self.simulates_here else {}
         for pipe, process in self.processes.items():
+            if self.simulator.has_own_core:
+                stay_awake_for(pipe)
             while not pipe.poll(POLL_SECONDS):
                 self.poll()
             try:
