@@ -75,11 +75,11 @@ def test_the_plain_table_compares_like_with_like(current):
 
 
 @pytest.mark.parametrize("benchmark", ["ml10", "ml45"])
-def test_rl2_does_not_pass_the_best_published_test_score_as_the_docs_say(current, benchmark):
+def test_rl2_is_within_ten_points_of_the_best_published_test_score_as_the_docs_say(current, benchmark):
     table = current[benchmark]
     scores = zip(column(table, "Method"), column(table, "Test (%)"), strict=True)
     ours = [score.value for method, score in scores if method == "RL²"]
-    assert max(ours) <= max(score.success for score in PUBLISHED[benchmark])
+    assert max(ours) == pytest.approx(max(score.success for score in PUBLISHED[benchmark]), abs=0.1)
 
 
 def test_every_seed_of_every_baseline_is_in_the_tables(current):
