@@ -346,7 +346,12 @@ def test_official_scores_are_shown_only_for_the_runs_own_policy_and_problem(tmp_
 
 def test_scores_that_do_not_name_their_step_are_dropped_once_the_run_goes_on(tmp_path, capsys):
     run = shutil.copytree(RESULTS / "rl2_transformer_ml/ml45/seed1", tmp_path / "run", ignore=shutil.ignore_patterns("*.pt"))
-    assert "rl2_transformer_ml ml45, test split adapted 34.7 34.7 20" in printed(run, capsys)
+    for path in run.glob("scores/*.json"):  # as an earlier release wrote them
+        entries = json.loads(path.read_text())
+        for entry in entries.values():
+            entry.pop("env_steps", None)
+        path.write_text(json.dumps(entries))
+    assert "rl2_transformer_ml ml45, test split adapted 33.3 33.3 20" in printed(run, capsys)
     (run / "finished-100-abc").mkdir()
     assert not [line for line in printed(run, capsys) if "adapted" in line]
 
