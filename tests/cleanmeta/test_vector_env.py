@@ -122,4 +122,5 @@ def test_memory_is_level_while_rows_change_their_tasks():
             task = list(GOALS)[index % 3]  # every environment is replaced
             envs.start([(task, GOALS[task][rng.integers(2)], 0)] * 20, 1)
             sizes.append(psutil.Process().memory_info().rss)
-    assert max(sizes[12:]) - max(sizes[:12]) < 10e6
+    # The heap swings by about 40 MB. Each iteration's environments take over 100, so a leak of them would add over 1,000.
+    assert max(sizes[12:]) - max(sizes[:12]) < 100e6
