@@ -133,7 +133,7 @@ Layers = Annotated[tuple[Width, ...], Field(max_length=64)]
 class Args(Settings):
     """Multi-task PPO on Meta-World. Steps are summed over all environments. The defaults are `--preset fast`'s on MT10."""
 
-    benchmark: Text = "mt10"  # mt1, mt10, mt25, mt50, or the name of one task
+    benchmark: Text = "mt10"  # mt1, mt10, mt25, mt50, ml10-train, ml25-train, ml45-train, or the name of one task
     preset: Literal["fast", "plain", "reference"] = "fast"  # tuned for a CPU; with no hand-made aids; or as published
     total_timesteps: Count = 1_800_000  # the budget, rounded up to whole iterations; raising it extends a finished run
     episode_length: Horizon = 150  # steps in a training episode
@@ -1517,6 +1517,10 @@ SUITES = {
     "mt10": list(metaworld.env_dict.MT10_V3),
     "mt25": list(metaworld.env_dict.MT25_V3),
     "mt50": list(metaworld.env_dict.MT50_V3),
+    # The training tasks of the meta-RL benchmarks, with their goals shown.
+    "ml10-train": list(metaworld.env_dict.ML10_V3["train"]),
+    "ml25-train": list(metaworld.env_dict.ML25_V3["train"]),
+    "ml45-train": list(metaworld.env_dict.ML45_V3["train"]),
 }
 BENCHMARKS = [*SUITES, "mt1", "mt-custom"]
 
@@ -1549,11 +1553,12 @@ def choose_tasks(settings: Json) -> Json:
 
 
 def goals_by_split(args: Args) -> "Splits":
-    """Each task's 50 goals. A suite draws them all from one random stream; MT1 restarts it for each task."""
+    """Each task's 50 goals. MT10, MT25 and MT50 draw them all from one random stream; MT1 restarts it for each task."""
+    has_mt1_goals = bool(args.tasks) or args.benchmark.endswith("-train")
     stream = np.random.RandomState(args.goal_seed)
     goals = {}
     for task in task_names(args):
-        if args.tasks:
+        if has_mt1_goals:
             stream = np.random.RandomState(args.goal_seed)
         goals[task] = draw_goals(make_env, task, args, stream)
     return Splits(train=goals, test={})
