@@ -42,7 +42,7 @@ from .evaluating.subjects import Subject, checked, load_mean_twin, open_subject
 
 # Flags, by what they need.
 FOR_META_RL = ("protocol", "split", "finetune", "rehearse", "wipe_memory", "adaptation_episodes")
-FOR_A_RUN = ("finetune", "rehearse")
+FOR_A_RUN = ("finetune", "rehearse", "inner_steps")
 FOR_A_POLICY = ("wipe_memory", "adaptation_episodes")
 FOR_OUTSIDE_AGENTS = ("out", "name", "env_steps")
 
@@ -57,6 +57,7 @@ class Options(AgentOptions):
     rehearse: bool = False  # meta-RL, official protocol: as a control, also score that agent with no gradient steps
     wipe_memory: bool = False  # meta-RL: as a control, score the agent with no episodes to adapt on
     adaptation_episodes: tuple[int, ...] = ()  # meta-RL: score the agent after each of these numbers of episodes
+    inner_steps: Annotated[int, whole(1, 10)] | None = None  # MAML: adapt by this many steps, and not the run's own number
     json: JsonPath = None  # type: ignore[assignment]
     out: Path | None = None  # with --benchmark: write a new folder, which report.py reads like a run of seed --seed
     name: str | None = None  # with --out: the agent's name in reports; by default its file's
@@ -107,6 +108,11 @@ def may_replace(content: Json, options: Options) -> bool:
 def load_policies(subject: Subject, options: Options) -> dict[str, CheckedAgent]:
     problem = subject.problem
     policies = {"policy": subject.policy} if subject.policy else {}
+    if subject.run and options.inner_steps:
+        if problem.script is None or "inner_steps" not in vars(problem.script.Args()):
+            raise UserError("--inner-steps is for runs of maml_trpo_ml.py, under today's script; leave it out")
+        policies["policy"] = checked(load_run(subject.run, options.script, inner_steps=options.inner_steps).agent, problem)
+        problem.overrides["inner_steps"] = options.inner_steps
     if subject.run is None or not (options.finetune or options.rehearse):
         return policies
     if not problem.rules(options.protocol)["blind"]:

@@ -4,7 +4,7 @@
     python cleanmeta/maml_trpo_ml.py --benchmark ml10
 
 Model-agnostic meta-learning (Finn et al., 2017, arXiv 1703.03400), with TRPO (Schulman et al., 2015, arXiv 1502.05477) as
-its outer step. The agent sees no task label and no goal. It adapts by one policy gradient step on a few episodes, and
+its outer step. The agent sees no task label and no goal. It adapts by a policy gradient step on a few episodes, and
 training looks for the weights from which that step works best. What the paper calls a task is here a pair: one of
 Meta-World's tasks, and one of its goals. An iteration draws some pairs, plays each before and after adapting to it, and
 takes one trust-region step.
@@ -16,7 +16,7 @@ Contents. For the algorithm alone, read 3, 5, 6 and 7.
     3. The policy                        Gaussian, Policy
     4. Episodes                          Episodes, play_episode, RecordingAgent
     5. Advantages                        linear_baseline, advantages, make_batch
-    6. MAML's inner and outer steps      inner_loss, adapt, outer_losses, meta_update
+    6. MAML's inner and outer steps      inner_loss, inner_step, adapt, outer_losses, meta_update
     7. The agent, and the training loop  Agent, collect, train
     8. Aids, which can be deleted whole  Whitening, AidedPolicy
        Plumbing
@@ -134,6 +134,9 @@ class Settings(BaseModel, extra="forbid", allow_inf_nan=False):
 
 # --- end ---
 
+EPISODES_TO_ADAPT = 10  # under Meta-World's protocol; the agent shares them among its inner steps
+InnerSteps = Annotated[Count, Field(le=EPISODES_TO_ADAPT)]
+
 
 class Args(Settings):
     """MAML-TRPO on Meta-World. Steps are summed over all environments. The defaults are `--preset plain`'s on ML10."""
@@ -172,8 +175,8 @@ class Args(Settings):
     # --- end ---
 
     # Data
-    adapt_episodes: Few = 2  # episodes on each goal before its inner step, in training
-    outer_episodes: Few = 8  # episodes on it after that step, with the adapted weights
+    adapt_episodes: Few = 2  # episodes on each goal before each of its inner steps, in training
+    outer_episodes: Few = 8  # episodes on it after the last, with the adapted weights
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
@@ -191,7 +194,8 @@ class Args(Settings):
     baseline_reward: bool = True  # the linear baseline also sees the previous reward
 
     # Updates
-    inner_lr: NonNegative = 0.05  # the size of the inner gradient step; with 0 the method is plain TRPO
+    inner_steps: InnerSteps = 1  # gradient steps by which the policy adapts, each on new episodes
+    inner_lr: NonNegative = 0.05  # the size of an inner gradient step; with 0 the method is plain TRPO
     first_order: bool = False  # leave out the second derivatives of the inner step
     max_kl: Positive = 0.02  # the limit on the mean KL divergence by which an outer step changes the adapted policies
     cg_steps: Many = 10  # conjugate-gradient steps towards the natural gradient
@@ -651,8 +655,8 @@ def inner_loss(policy: nn.Module, weights: Tensors, batch: Batch) -> Tensor:
     return -batch.advantage * policy(batch.obs, weights).log_prob(batch.action)
 
 
-def adapt(policy: nn.Module, weights: Tensors, batch: Batch, args: Args, keep_graph: bool = False) -> Tensors:
-    """Every pair's inner step, θ' = θ - η∇L(θ). With `keep_graph`, gradients reach θ through ∇L too."""
+def inner_step(policy: nn.Module, weights: Tensors, batch: Batch, args: Args, keep_graph: bool = False) -> Tensors:
+    """For every pair, θ' = θ - η∇L(θ). With `keep_graph`, gradients reach θ through ∇L too."""
     loss = pair_means(inner_loss(policy, weights, batch), batch.played).sum()
     is_second_order = keep_graph and not args.first_order
     gradients = torch.autograd.grad(loss, list(weights.values()), create_graph=is_second_order)
@@ -660,6 +664,25 @@ def adapt(policy: nn.Module, weights: Tensors, batch: Batch, args: Args, keep_gr
     for name, gradient in zip(weights, gradients, strict=True):
         adapted[name] = weights[name] - args.inner_lr * gradient
     return adapted
+
+
+def concatenated(batches: Sequence[Batch]) -> Batch:
+    if len(batches) == 1:  # which needs no copy
+        return batches[0]
+    return Batch(*(torch.cat(field, dim=1) for field in zip(*batches, strict=True)))
+
+
+def equal_parts(batch: Batch, count: int) -> list[Batch]:
+    """The reverse of `concatenated`."""
+    chunks = [field.chunk(count, dim=1) for field in batch]
+    return [Batch(*part) for part in zip(*chunks, strict=True)]
+
+
+def adapt(policy: nn.Module, weights: Tensors, batch: Batch, args: Args, keep_graph: bool = False) -> Tensors:
+    """All the inner steps. `batch` has the samples of each in turn, which the weights before that step played."""
+    for part in equal_parts(batch, args.inner_steps):
+        weights = inner_step(policy, weights, part, args, keep_graph)
+    return weights
 
 
 class OuterLosses(NamedTuple):
@@ -699,7 +722,7 @@ def thinned(batch: Batch, stride: int) -> Batch:
 
 def kl_curvature(policy: nn.Module, before: Batch, after: Batch, args: Args) -> Callable[[Tensor], Tensor]:
     """A function that multiplies a vector by the Hessian, in θ, of the KL divergence between adapted policies."""
-    before = thinned(before, args.hessian_stride)
+    before = concatenated([thinned(part, args.hessian_stride) for part in equal_parts(before, args.inner_steps)])
     after = thinned(after, args.hessian_stride)
     adapted = adapt(policy, unadapted(policy, len(before.obs)), before, args, keep_graph=True)
     new = policy(after.obs, adapted)
@@ -738,11 +761,11 @@ def conjugate_gradient(multiply: Callable[[Tensor], Tensor], target: Tensor, ste
 def meta_update(
     policy: nn.Module, before: Batch, after: Batch, args: Args, losses: Callable[..., OuterLosses] = outer_losses
 ) -> dict[str, float]:
-    """One TRPO step on θ, for the returns after adapting. `before` was played by θ, and `after` by θ'. Returns metrics."""
+    """One TRPO step on θ, for the returns after adapting. `before` is for `adapt`, and θ' played `after`. Returns metrics."""
     pairs = len(before.obs)
     start = nn.utils.parameters_to_vector(policy.parameters()).detach()
 
-    # The meta-gradient, which passes through the inner step
+    # The meta-gradient, which passes through the inner steps
     weights = unadapted(policy, pairs)
     adapted = adapt(policy, weights, before, args, keep_graph=True)
     with torch.no_grad():
@@ -758,7 +781,7 @@ def meta_update(
     curvature = direction @ multiply(direction)
     full_step = direction * (2 * args.max_kl / (curvature + 1e-12)).sqrt()
 
-    # The line search, which repeats the inner step each time
+    # The line search, which repeats the inner steps each time
     for share in BACKTRACK_FACTOR ** np.arange(LINE_SEARCH_TRIES):
         set_weights(policy, start - share * full_step)
         adapted = adapt(policy, unadapted(policy, pairs), before, args)
@@ -780,6 +803,7 @@ def as_leaves(weights: Tensors) -> Tensors:
 class Agent(RecordingAgent):
     """Explores with its Gaussian's noise, and is scored on its mean. Each `adapt()` is one inner step.
 
+    With more --inner-steps, it takes the others by itself, each time that a row has played its share of the episodes.
     `inference_mode(False)` switches gradients on, whatever the caller has set.
     """
 
@@ -791,6 +815,7 @@ class Agent(RecordingAgent):
     def init(self, rows: int = 0) -> None:
         super().init(rows)
         self.weights = as_leaves(unadapted(self.policy, rows))
+        self.own_steps_left = np.full(rows, self.args.inner_steps - 1)
 
     def choose(self, features: Tensor, exploring: bool) -> Tensor:
         mean, log_std = self.policy(features[:, None], self.weights)
@@ -798,26 +823,45 @@ class Agent(RecordingAgent):
             return mean[:, 0]
         return mean[:, 0] + log_std[:, 0].exp() * self.noise.at(self.explored)
 
-    @torch.inference_mode(False)
+    def step(self, timestep: Timestep) -> None:
+        super().step(timestep)
+        has_played_share = (self.steps == 0) & (self.begun == EPISODES_TO_ADAPT // self.args.inner_steps)
+        is_due = has_played_share & (self.own_steps_left > 0)
+        if is_due.any():
+            self.own_steps_left -= is_due
+            self.take_inner_step(is_due)
+
     def adapt(self) -> None:
         self.steps[:] = 0  # an episode that is under way ends here
         if self.seen.played.any():
-            episodes = joined([self.seen])  # a copy, since autograd refuses tensors that were made in inference mode
-            adapted = adapt(self.policy, self.weights, make_batch(episodes, self.args), self.args)
-            self.weights = as_leaves(adapted)
-        self.seen = self.blank(episodes=0)  # a further step needs episodes of the new weights
+            self.take_inner_step(np.ones(len(self.steps), bool))
         self.begun[:] = 0
+
+    @torch.inference_mode(False)
+    def take_inner_step(self, rows: ndarray) -> None:
+        """In the rows of this mask. They then forget their episodes, since a further step needs those of the new weights."""
+        self.seen = joined([self.seen])  # a copy, since autograd refuses tensors that were made in inference mode
+        adapted = inner_step(self.policy, self.weights, make_batch(self.seen, self.args), self.args)
+        with torch.no_grad():
+            for name, weight in adapted.items():
+                weight[~rows] = self.weights[name][~rows]
+        self.weights = as_leaves(adapted)
+        for field in self.seen:
+            field[rows] = 0
+        self.begun[rows] = 0
 
 
 @torch.inference_mode(False)
-def make_agent(weights: StateDict, args: Args) -> Agent:
-    """The agent that is evaluated, from the content of policy.pt."""
+def make_agent(weights: StateDict, args: Args, inner_steps: int | None = None) -> Agent:
+    """The agent that is evaluated, from the content of policy.pt. It may take other `inner_steps` than in training."""
+    if inner_steps is not None:
+        args = Args(**{**dict(args), "inner_steps": inner_steps})
     policy = AidedPolicy(args).double()
     policy.load_state_dict(weights["policy"])
     return Agent(policy, args)
 
 
-def collect(run: "Run", policy: Policy, weights: Tensors, count: int, when: Literal["before", "after"]) -> Batch:
+def collect(run: "Run", policy: Policy, weights: Tensors, count: int, when: Literal["before", "while", "after"]) -> Batch:
     """Plays `count` episodes of each pair. The first one before adapting draws new goals, and all the others keep them."""
 
     def act(features: Tensor) -> Tensor:
@@ -830,7 +874,7 @@ def collect(run: "Run", policy: Policy, weights: Tensors, count: int, when: Lite
     successes = []
     returns = []
     for index in range(count):
-        first_obs = run.start_episodes(task_ids, same_goals=when == "after" or index > 0)
+        first_obs = run.start_episodes(task_ids, same_goals=when != "before" or index > 0)
         episodes.append(play_episode(run, first_obs, act))
         successes.append(run.envs.solved.mean())
         returns.append(run.envs.returns.mean())
@@ -846,14 +890,15 @@ def check_update_fits(run: "Run") -> None:
     samples = run.round_steps // args.action_repeat
     needed = GRAPH_BYTES * samples * (args.width + count_features(args))
     if run.device.type == "cpu" and needed > psutil.virtual_memory().total:
-        remedy = "lower --envs-per-task, --adapt-episodes, --outer-episodes or --width"
+        remedy = "lower --envs-per-task, --inner-steps, --adapt-episodes, --outer-episodes or --width"
         raise Refusal(f"an update needs about {needed / 1e9:,.0f} GB of memory; {remedy}")
 
 
 def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> Json:
     """Trains or resumes one run, and returns the content of its result.json. `on_evaluation` gets each evaluation."""
     args = settle(args)
-    with Run(args, on_evaluation, episodes_per_round=args.adapt_episodes + args.outer_episodes) as run:
+    episodes_per_pair = args.inner_steps * args.adapt_episodes + args.outer_episodes
+    with Run(args, on_evaluation, episodes_per_round=episodes_per_pair) as run:
         check_update_fits(run)
         # For the textbook algorithm, write Policy for AidedPolicy, here and in `make_agent`, and delete section 8.
         # Then train with --no-whiten.
@@ -863,9 +908,12 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
 
         for _ in run.rounds(policy=policy):  # evaluates, logs and saves between iterations
             weights = unadapted(policy, run.num_envs)
-            before = collect(run, policy, weights, args.adapt_episodes, "before")
-            adapted = adapt(policy, weights, before, args)
-            after = collect(run, policy, adapted, args.outer_episodes, "after")
+            inner_batches: list[Batch] = []
+            for step in range(args.inner_steps):
+                inner_batches.append(collect(run, policy, weights, args.adapt_episodes, "while" if step else "before"))
+                weights = inner_step(policy, weights, inner_batches[-1], args)
+            before = concatenated(inner_batches)
+            after = collect(run, policy, weights, args.outer_episodes, "after")
             run.log(meta_update(policy, before, after, args, losses))
             run.log({"charts/action_std": policy.log_std.exp().mean().item()})
             policy.track(before, after)  # only now, since an update needs the policy that played

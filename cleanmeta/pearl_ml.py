@@ -182,6 +182,7 @@ class Args(Settings):
     buffer_size: Count = 4_000_000  # steps that the replay buffer holds
 
     # Networks
+    next_obs_in_context: bool = False  # the encoder also sees where each transition led, and so can infer dynamics
     latent_size: Few = 7  # numbers in z
     encoder_width: Width = 64  # units in each hidden layer of the encoder
     actor_width: Width = 128  # units in each hidden layer of the actor
@@ -215,6 +216,7 @@ NETWORK_SETTINGS = [
     "whiten",
     "show_goal",
     "action_repeat",
+    "next_obs_in_context",
     "latent_size",
     "encoder_width",
     "actor_width",
@@ -585,15 +587,20 @@ class Policy(nn.Module):
         super().__init__()
         self.context_size = args.context_size
         self.obs_size = self.count_inputs(args)
+        self.sees_next_obs = args.next_obs_in_context
         transition_size = self.obs_size + ACTION_DIM + 1  # an observation, an action and a reward
+        if self.sees_next_obs:
+            transition_size += self.obs_size
         self.encoder = mlp(transition_size, args.encoder_width, 2 * args.latent_size, args)
         self.actor = Actor(self.obs_size, args)
 
     def infer(self, context: Episodes) -> Normal:
         """Each pair's posterior q(z|context), (pairs, latent): the product of a Gaussian factor for each transition."""
         steps = context.action.shape[2]
-        obs = self.normalise(context.obs[:, :, :steps])
-        transitions = torch.cat([obs, context.action, context.reward[..., None]], dim=3).flatten(1, 2)
+        parts = [self.normalise(context.obs[:, :, :steps]), context.action, context.reward[..., None]]
+        if self.sees_next_obs:
+            parts.append(self.normalise(context.obs[:, :, 1:]))
+        transitions = torch.cat(parts, dim=3).flatten(1, 2)
         means, raw_variances = self.encoder(transitions).to(transitions.dtype).chunk(2, dim=2)
         # The product narrows with every factor. So that it is as wide as in training, they count as --context-size at most.
         played = context.played.flatten(1)
@@ -719,12 +726,12 @@ class Replay(EpisodeStore[Visits]):
         return episode, step
 
     def _context(self, latest: Tensor) -> Episodes:
-        """Transitions from the prior's episodes in each of these slots, as one episode of --context-size steps."""
+        """Transitions from the prior's episodes in each of these slots, as --context-size episodes of one step."""
         stored = self.stored
-        slot = latest[:, None, None].expand(-1, 1, self.args.context_size)
+        slot = latest[:, None, None].expand(-1, self.args.context_size, 1)
         episode, step = self._draw(slot, self.args.prior_episodes)
         return Episodes(
-            obs=stored.obs[slot, episode, step],
+            obs=stored.obs[slot, episode, torch.cat([step, step + 1], dim=2)],
             action=stored.action[slot, episode, step],
             reward=stored.reward[slot, episode, step],
             terminated=stored.terminated[slot, episode, step],
@@ -943,7 +950,11 @@ class Agent(RecordingAgent):
 
     def adapt(self) -> None:
         self.steps[:] = 0  # an episode that is under way ends here
-        self.belief = self.policy.infer(self.seen)
+        context = self.seen
+        if self.args.next_obs_in_context:  # the protocol hides where an episode's last action led
+            is_followed = F.pad(context.played[..., 1:], (0, 1))
+            context = context._replace(played=is_followed)
+        self.belief = self.policy.infer(context)
 
 
 def make_agent(weights: StateDict, args: Args) -> Agent:

@@ -1,11 +1,16 @@
 """MAML-TRPO's advantages, inner step and outer step, against numbers worked by hand."""
 
+import json
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
-from helpers import UNSCORED, compile_and_count_graphs, maml, train_with
+from helpers import UNSCORED, call, compile_and_count_graphs, maml, train_with
+from metaworld.evaluation import Timestep
 from torch import nn
+
+from benchmark import evaluate
 
 
 class UnitGaussian(nn.Module):
@@ -72,8 +77,72 @@ def test_with_no_inner_step_it_is_trpo():
     assert (figures["losses/gradient_norm"], figures["losses/inner_kl"]) == pytest.approx((1.1, 0))
 
 
-def test_the_meta_gradient_matches_finite_differences():
-    policy, before, after, args = random_problem()
+def test_two_inner_steps_by_hand():
+    """θ goes from 0 to 0.1 on the first batch. The second adds 0.1 (1.1 - θ), so the slopes of the two steps multiply."""
+    policy = UnitGaussian()
+    args = maml.Args(**WORKED, inner_steps=2)
+    before = maml.concatenated([BEFORE, one_pair([1.1, 1.1], [1, 1])])
+    adapted = maml.adapt(policy, maml.unadapted(policy, 1), before, args, keep_graph=True)["theta"]
+    assert adapted.item() == pytest.approx(0.2)
+    assert torch.autograd.grad(adapted, policy.theta)[0].item() == pytest.approx(0.9 * 0.9)
+    assert maml.kl_curvature(policy, before, AFTER, args)(torch.ones(1).double()).item() == pytest.approx(0.81**2)
+
+
+def test_each_inner_step_of_training_plays_episodes_of_its_own_on_the_same_goals(tmp_path, monkeypatch):
+    goals = []
+    start_episodes = maml.Run.start_episodes
+
+    def recorded(run, *arguments, **options):
+        first_obs = start_episodes(run, *arguments, **options)
+        goals.append([start.goal.tolist() for start in run.starts])
+        return first_obs
+
+    monkeypatch.setattr(maml.Run, "start_episodes", recorded)
+    result = train_with(maml, tmp_path, *UNSCORED, "--inner-steps", 3, "--hessian-stride", 5, "--total-timesteps", 1)
+    assert result["env_steps"] == (3 + 1) * 4 * 12
+    assert goals == [goals[0]] * 4
+
+
+def play(agent, episodes, rows, lengths=(3, 5)):
+    """Each row has episodes of its own length, and the first row ends after `episodes` of them."""
+    obs = np.full((len(rows), 39), 0.1)
+    for step in range(1, episodes * lengths[rows[0]] + 1):
+        actions, extras = agent.adapt_action(obs)
+        has_ended = np.array([step % lengths[row] == 0 for row in rows])
+        agent.step(Timestep(obs, actions, actions[:, 0], np.zeros(len(rows), bool), has_ended, extras))
+    return obs
+
+
+def test_an_agent_shares_the_protocols_episodes_among_its_inner_steps(tmp_path):
+    train_with(maml, tmp_path, *UNSCORED, "--total-timesteps", 1)
+    by_hand = maml.load_agent(tmp_path)
+    for episodes in (3, 3, 4):
+        obs = play(by_hand, episodes, rows=[0])
+        by_hand.adapt()
+
+    actions = {}
+    for inner_steps in (1, 3):
+        agent = maml.load_agent(tmp_path, inner_steps=inner_steps)
+        both_obs = play(agent, 10, rows=[0, 1])  # the second row takes its steps at other times
+        agent.adapt()
+        actions[inner_steps] = agent.eval_action(both_obs)[0]
+    expected = by_hand.eval_action(obs)[0]
+    assert actions[3] == pytest.approx(expected, abs=1e-6) and actions[1] != pytest.approx(expected, abs=1e-4)
+
+
+def test_a_score_with_other_inner_steps_says_so(tmp_path, finished, capsys):
+    train_with(maml, tmp_path / "run", *UNSCORED, "--total-timesteps", 1)
+    flags = "--goals", 1, "--episode-length", 3, "--split", "test", "--inner-steps", 2
+    assert call(evaluate, tmp_path / "run", *flags, "--json", tmp_path / "scores.json") == 0
+    assert "scored with inner_steps=2" in json.loads((tmp_path / "scores.json").read_bytes())["policy test"]["conditions"]
+    assert call(evaluate, finished, "--inner-steps", 2) == 2
+    assert "is for runs of maml_trpo_ml.py" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("inner_steps", [1, 3])
+def test_the_meta_gradient_matches_finite_differences(inner_steps):
+    policy, before, after, args = random_problem(inner_steps=inner_steps)
+    before = maml.concatenated([before, *(random_batch() for _ in range(inner_steps - 1))])
     start = weights_of(policy)
     direction = torch.randn_like(start)
 

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import UNSCORED, compile_and_count_graphs, learned, pearl, train_with, wrap_envs
+from metaworld.evaluation import Timestep
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 CPU = torch.device("cpu")
@@ -77,7 +78,34 @@ def test_a_context_is_from_the_prior_episodes_of_the_latest_visit_and_a_batch_fr
         assert context.obs[batch.task == task][..., :2].flatten(0, 2).unique(dim=0).tolist() == [[latest, 0]]
         drawn = batch.obs[batch.task == task][..., :2].flatten(0, 1).unique(dim=0).tolist()
         assert drawn == [[visit, episode] for visit in sorted(visits) for episode in (0, 1)]
-    assert torch.equal(context.reward, context.obs[..., 2] + 1)  # unscaled
+    step, next_step = context.obs[..., 2].chunk(2, dim=2)
+    assert torch.equal(context.reward, step + 1)  # unscaled
+    assert torch.equal(next_step, step + 1)
+
+
+@pytest.mark.parametrize("sees_next_obs", [False, True])
+def test_where_a_transition_led_changes_the_belief_only_if_the_encoder_sees_that(sees_next_obs):
+    policy = pearl.Policy(small(next_obs_in_context=sees_next_obs))
+    context, _ = filled_replay(small()).sample()
+    belief = policy.infer(context)
+    context.obs[:, :, 1] += 1
+    assert torch.equal(policy.infer(context).mean, belief.mean) != sees_next_obs
+
+
+def test_an_agent_that_sees_next_observations_leaves_out_the_transitions_whose_end_is_hidden(tmp_path):
+    train_with(pearl, tmp_path, *UNSCORED, "--next-obs-in-context", "--total-timesteps", 192)
+    agent = pearl.load_agent(tmp_path)
+
+    def belief(rewards):
+        agent.init()
+        for step, reward in enumerate(rewards, 1):
+            obs = np.full((1, 39), 0.1 * step)
+            actions, extras = agent.adapt_action(obs)
+            agent.step(Timestep(obs, actions, np.array([reward]), np.zeros(1), np.array([step == len(rewards)]), extras))
+        agent.adapt()
+        return agent.belief.mean.tolist()
+
+    assert belief([1, 2, 3]) == belief([1, 2, 9]) != belief([1, 9, 3])
 
 
 def test_a_full_buffer_forgets_its_oldest_visits():
