@@ -38,7 +38,7 @@ from .evaluating.options import (
 from .evaluating.overrides import read_overrides
 from .evaluating.problem import Problem, clean_refusals, task_name
 from .evaluating.scoring import OFFICIAL_GOALS, Scorer, restricted
-from .evaluating.subjects import Subject, checked, load_mean_twin, open_subject
+from .evaluating.subjects import Subject, check_unseen, checked, load_mean_twin, open_subject
 
 # Flags, by what they need.
 FOR_META_RL = ("protocol", "split", "finetune", "rehearse", "wipe_memory", "adaptation_episodes")
@@ -171,6 +171,8 @@ class SplitEvaluation:
         self.count = options.goals or self._usual_count()
         self.entries: dict[str, Json] = {}  # by label
         check_references(options.reference, list(self.goals))
+        if split == "test":
+            check_unseen(subject, list(self.goals))
 
     def _usual_count(self) -> int:
         if not self.problem.is_meta_rl:

@@ -13,6 +13,7 @@ SUITES = {"mt10": list(env_dict.MT10_V3), "mt25": list(env_dict.MT25_V3), "mt50"
 META_SUITES = {"ml10": env_dict.ML10_V3, "ml25": env_dict.ML25_V3, "ml45": env_dict.ML45_V3}
 TRAIN_TASKS = SUITES | {name: list(splits["train"]) for name, splits in META_SUITES.items()}
 TEST_TASKS = {name: list(splits["test"]) for name, splits in META_SUITES.items()}
+SHOWN_TRAIN_TASKS = {f"{name}-train": TRAIN_TASKS[name] for name in META_SUITES}  # multi-task, with MT1's goals
 STOCK_TASKS = SUITES["mt50"]
 
 

@@ -17,7 +17,7 @@ from ..common.errors import UserError
 from ..common.files import Json
 from ..common.machine import usable_cores
 from ..common.runs import Config, Parent
-from ..common.simulator import STOCK_TASKS, TRAIN_TASKS, Goals
+from ..common.simulator import SHOWN_TRAIN_TASKS, STOCK_TASKS, TRAIN_TASKS, Goals
 from .inspection import InspectedSimulator
 from .trials import OFFICIAL, TrialRules
 
@@ -55,7 +55,7 @@ class Problem:
         self.config = config
         self.script = script
         self.make_env = script.make_env if script else simulator.make_env
-        self.is_meta_rl = config.benchmark.startswith("ml")
+        self.is_meta_rl = config.benchmark.startswith("ml") and config.benchmark not in SHOWN_TRAIN_TASKS
         self.shows_goal: bool = config.settings.get("show_goal", not self.is_meta_rl)
         self.overrides: Json = {}  # settings that replace the run's
         self.environment: str | None = None  # how it differs from the benchmark's, if it does

@@ -12,7 +12,7 @@ import torch
 from ..common.errors import UserError, shortened
 from ..common.files import RESULT, Json, read_object, script_hash
 from ..common.runs import Config, Record
-from ..common.simulator import TEST_TASKS, TRAIN_TASKS, Workers
+from ..common.simulator import SHOWN_TRAIN_TASKS, TEST_TASKS, TRAIN_TASKS, Workers
 from .agents import ADAPTING_METHODS, CheckedAgent, blamed_on, missing_methods, reference_agent
 from .loading import execute, load_run, open_run
 from .options import OPEN_BENCHMARKS, AgentOptions
@@ -55,6 +55,16 @@ def checked(agent: Any, problem: Problem) -> CheckedAgent:
     return CheckedAgent(agent, problem.config.run.train_tasks, problem.is_meta_rl)
 
 
+def check_unseen(subject: Subject, test_tasks: list[str]) -> None:
+    """An outside agent may say what it trained on. That may be a test task only if the benchmark trains on it too."""
+    if subject.run or subject.policy is None:
+        return
+    trained_tasks = getattr(subject.policy.agent, "trained_tasks", ())
+    seen = [task for task in test_tasks if task in trained_tasks and task not in subject.problem.config.run.train_tasks]
+    if seen:
+        raise UserError(f"the agent trained on {', '.join(seen)}, which is then no test; give --split train, or other --tasks")
+
+
 def load_outside_agent(file: Path, options: AgentOptions) -> Any:
     torch.set_num_threads(1)  # the other cores simulate; the file may ask for more
     random.seed(options.seed)
@@ -73,7 +83,7 @@ def check_benchmark(name: str, tasks: tuple[str, ...]) -> None:
     if name in OPEN_BENCHMARKS and not tasks:
         raise UserError(f"--benchmark {name} needs its tasks; add --tasks")
     lookalike = re.search(r"(mt|ml|cw)[-_ ]?(\d+)", name)
-    if lookalike and name not in [*TRAIN_TASKS, *OPEN_BENCHMARKS]:
+    if lookalike and name not in [*TRAIN_TASKS, *SHOWN_TRAIN_TASKS, *OPEN_BENCHMARKS]:
         meant = lookalike[1] + lookalike[2]
         if meant in [*TRAIN_TASKS, *OPEN_BENCHMARKS]:
             raise UserError(f"unknown benchmark {shortened(name)!r}; did you mean {meant!r}?")
@@ -86,6 +96,8 @@ def benchmark_problem(name: str, options: AgentOptions, agent_adapts: bool, outs
     tasks: list[str] = []
     if name in TRAIN_TASKS:
         record = Record(train_tasks=TRAIN_TASKS[name], test_tasks=TEST_TASKS.get(name, []), outside=outside)
+    elif name in SHOWN_TRAIN_TASKS:
+        record = Record(train_tasks=SHOWN_TRAIN_TASKS[name], outside=outside)
     else:
         if name in OPEN_BENCHMARKS:
             tasks = list(dict.fromkeys(map(task_name, options.tasks)))
