@@ -10,6 +10,5 @@ Rule = Literal[
     "goal-fitting",  # aim at the goal that best explains the rewards, and not at the skill's own
     "persistence",  # stay with a skill while it raises the reward, or holds the object
     "shortening",  # once the task is solved, look for a shorter way
-    "retries",  # in a scored episode, try other skills once the plan has run out
 ]
 ALL_RULES: frozenset[Rule] = frozenset(get_args(Rule))

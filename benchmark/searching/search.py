@@ -19,7 +19,6 @@ STEP_COST = 4e-5  # the share of a plan's reward that each step costs, so that a
 
 FIRST_STEPS = 42  # before a new skill is judged; its hand has yet to reach the object
 LATER_STEPS = 24  # between later judgements
-RETRY_STEPS = 54  # for each skill that a scored episode tries
 RISE_FACTOR = 1.1  # a reward has risen if it beats the earlier one by this factor and this margin,
 RISE_MARGIN = 0.02
 RECORD_FACTOR = 1.01  # or by this factor, if it is the best of the trial
@@ -176,17 +175,13 @@ class Search:
     # An episode without rewards
 
     def exploit(self) -> Iterator[Option]:
-        """Follows the best plan. If noise has spoilt that, other skills may still take the object to its last goal."""
-        rng = np.random.default_rng([self.seed, 1])  # of its own, so that scoring leaves the search as it is
-        repertoire = Repertoire(self.examples, self.first_obs, self.rules, rng)
-        plan = self.best_plan
-        if plan:
-            yield from plan
-            yield from self.last_for(plan[-1], LATER_STEPS)
-        while True:
-            skill = repertoire.draw(self.obs)
-            goal = plan[-1].goal if plan else rng.choice(repertoire.usual_goals(skill))
-            yield from self.last_for(Option(skill, goal), RETRY_STEPS)
+        """Follows the best plan, and then keeps its last option. With no plan, that is the search's first guess."""
+        yield from self.best_plan
+        yield from itertools.repeat(self.best_plan[-1] if self.best_plan else self.first_guess())
 
-    def last_for(self, option: Option, steps: int) -> Iterator[Option]:
-        return itertools.repeat(option, steps) if "retries" in self.rules else itertools.repeat(option)
+    def first_guess(self) -> Option:
+        """With random numbers of its own, so that scoring leaves the search as it is."""
+        rng = np.random.default_rng(self.seed)
+        repertoire = Repertoire(self.examples, self.first_obs, self.rules, rng)
+        skill = repertoire.draw(self.first_obs)
+        return Option(skill, rng.choice(repertoire.usual_goals(skill)))
