@@ -28,6 +28,7 @@ WORKER_COUNTS = (0, 1, 3, 7, 15)
 PROBLEMS: dict[str, Arguments] = {  # by the ending of a script's name
     "ml": ["--benchmark", "ml10", "--episode-length", 150],  # with longer episodes, an iteration takes the whole budget
     "cw": ["--benchmark", "cw10"],
+    "mt1": ["--benchmark", "drawer-open-v3"],
 }
 MULTI_TASK_PROBLEM = ["--benchmark", "mt10"]
 

@@ -13,7 +13,7 @@ if not __package__:  # run as a file, or loaded by its path as an agent
     folder = Path(__file__).resolve().parent
     is_installed = (folder.parent / "mtsac_mt.py").exists()
     __package__ = "cleanmeta.benchmark" if is_installed else "benchmark"
-    __spec__ = None  # which would disagree with that package
+    __spec__ = None  # type: ignore[assignment]  # it would disagree with that package
     sys.path.insert(0, str(folder.parents[is_installed]))
 
 import sys

@@ -981,7 +981,7 @@ class Feedback:
         self.replay = replay
         self.teacher = TEACHERS[args.teacher](args, run.rng)
         self.method = METHODS[args.method](args, replay, run.rng)
-        self.optimizer = FusedAdamW([{"params": list(self.method.parameters())}], args.reward_lr, weight_decay=0.0)
+        self.optimizer = torch.optim.AdamW(self.method.parameters(), args.reward_lr, weight_decay=0.0, fused=True)
         self.labels = Labels(args.max_labels)
         # With these, a teacher can play a stored episode again.
         goal_size = run.goals.train[run.task_names[0]].shape[1]

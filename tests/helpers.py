@@ -19,6 +19,7 @@ from cleanmeta import mtppo_mt as mtppo
 from cleanmeta import mtsac_mt as sac
 from cleanmeta import mtsac_variants_mt as variants
 from cleanmeta import pearl_ml as pearl
+from cleanmeta import pebble_mt1 as pebble
 from cleanmeta import rl2_transformer_ml as rl2
 from cleanmeta import sac_cw as cw
 from cleanmeta import te_ppo_mt50 as ppo
@@ -60,8 +61,15 @@ TINY_PAIRS = (
 TINY_MAML = TINY_PAIRS + "--adapt-episodes 1 --outer-episodes 1 --width 8 --cg-steps 3".split()
 TINY_PEARL = TINY_PAIRS + "--prior-episodes 1 --posterior-episodes 1 --steps-per-update 24 --buffer-size 240".split()
 TINY_PEARL += "--encoder-width 8 --actor-width 8 --critic-width 8 --pairs-per-batch 3 --batch-size 4 --context-size 5".split()
+# Iterations of 80 steps. The teacher is asked after the second, third and fourth.
+TINY_PEBBLE = (
+    "--tasks reach-v3 --episode-length 20 --envs-per-task 4 --total-timesteps 480 --learning-starts 80 --batch-size 16 "
+    "--actor-width 16 --critic-width 16 --reward-width 16 --steps-per-update 10 --buffer-size 400 --unsupervised-steps 160 "
+    "--feedback-every 80 --labels-per-feedback 6 --max-labels 16 --segment-length 9 --reward-batch-size 4 --reward-updates 5 "
+    "--eval-every 240 --eval-goals 1 --final-eval-goals 2 --eval-episode-length 12 --device cpu"
+).split()
 TINY_RUNS = {sac: TINY, variants: TINY, mtppo: TINY_PPO, ppo: TINY_PPO, rl2: TINY_META_RL, template: TINY_ON_POLICY}
-TINY_RUNS |= {cw: TINY_CONTINUAL, maml: TINY_MAML, pearl: TINY_PEARL}
+TINY_RUNS |= {cw: TINY_CONTINUAL, maml: TINY_MAML, pearl: TINY_PEARL, pebble: TINY_PEBBLE}
 META_RL = rl2, maml, pearl
 UNSCORED = "--eval-every", 0, "--final-eval-goals", 1, "--eval-episode-length", 1  # scoring is most of a tiny meta-RL run
 

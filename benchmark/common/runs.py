@@ -184,6 +184,8 @@ class Evaluation(Scores):
     wall_seconds: float = Field(ge=0, le=1e18)
     train: Scores | None = None
     test: Scores | None = None
+    labels: int | None = Field(None, ge=0, le=10**18)  # this and the next are those of a run that learns from preferences
+    reward_accuracy: Rate | None = None
     sequence: list[str] = []  # the next four have an item for each of its stages
     by_stage: Trial = []
     when_learned: Trial = []

@@ -7,6 +7,7 @@ from ..common.runs import GOAL_COUNT
 from ..common.tables import Cell, Estimate, Table
 from .groups import Group
 from .intervals import difference, probability_of_improvement
+from .preferences import label_budget, teacher_of
 from .runs import STEP_TOLERANCE
 
 AMPLE_SEEDS = 10
@@ -56,6 +57,8 @@ def problem_of(group: Group, logged: bool) -> dict[str, object]:
         "goals": (record.goals_sha256, config.train_goals, bool(group.settings.get("show_goal"))),
         "environment": environment,
         "rewards": config.reward_function_version,
+        "teacher": teacher_of(group),
+        "labels": label_budget(group),
         "MuJoCo version": group.settings["mujoco"],
         "training before a warm start": [(parent.env_steps, set(parent.train_tasks)) for parent in record.ancestors()],
     }

@@ -36,7 +36,8 @@ def stages(run: Run) -> list[Stage]:
 def run_points(run: Run, x_key: str, task: str | None) -> np.ndarray:
     """The run's x and success (2, points), over all its tasks or on one."""
     points = []
-    for row in {row.env_steps: row for row in [*run.evals, run.result]}.values():
+    place = "labels" if x_key == "labels" else "env_steps"  # of the evaluations at one place, the last counts
+    for row in {getattr(row, place): row for row in [*run.evals, run.result] if getattr(row, place) is not None}.values():
         if task is None:
             points.append((getattr(row, x_key), row.success))
         elif task in row.by_task:
@@ -49,7 +50,7 @@ def run_points(run: Run, x_key: str, task: str | None) -> np.ndarray:
 
 
 def curves(group: Group, x_key: str, task: str | None = None) -> Curve:
-    """Against env_steps, or wall_seconds in minutes. Seeds that evaluated at different points are interpolated."""
+    """Against env_steps, labels, or wall_seconds in minutes. Seeds that evaluated at different points are interpolated."""
     seeds = [run_points(run, x_key, task) for run in group.runs]
     x = np.unique(np.concatenate([seed_x for seed_x, _ in seeds]))
     x = x[x >= max(seed_x[0] for seed_x, _ in seeds)]

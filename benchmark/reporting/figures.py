@@ -17,6 +17,7 @@ from .curves import Curve, curve_goals, curves, has_curve, stages
 from .drawing import (
     GREY,
     STYLE,
+    Look,
     Looks,
     captioned,
     counted,
@@ -29,7 +30,9 @@ from .drawing import (
 )
 from .groups import Group, by_split
 from .official import adaptation_curve, protocol_but_for_adaptation
+from .preferences import has_teacher
 from .published import PUBLISHED
+from .skill_search import search_curve, search_groups
 
 X_LABELS = {"env_steps": "Environment steps", "wall_seconds": "Minutes"}
 FEWEST_GOALS = 5  # with fewer in each evaluation, the curve of a single task shows only chance
@@ -136,6 +139,15 @@ def overall_figure(groups: list[Group], published: bool, minutes: bool) -> Figur
                 draw_published(axes, benchmark, first_look=len(looks))
         mark_task_switches(panels[0], members)
         panels[0].set_ylabel(f"Success on {readable(benchmark.upper())} (%)")
+    return captioned(figure, "Last point", protocols(groups))
+
+
+def label_figure(groups: list[Group]) -> Figure:
+    """Success against the labels spent. Training goes on after the last label, so the last point is the final score."""
+    figure = Figure(figsize=(6, 3.3))
+    axes = figure.subplots()
+    draw_curves(axes, list(filter(has_teacher, groups)), Looks(groups), "labels")
+    axes.set(xlabel="Labels", ylabel="Success (%)")
     return captioned(figure, "Last point", protocols(groups))
 
 
@@ -269,6 +281,17 @@ def per_episode_figure(parts: list[Group]) -> Figure:
     return captioned(figure, "Final evaluation", protocols(parts))
 
 
+def draw_adaptation(axes: Axes, points: dict[int, Group], look: Look) -> None:
+    """The mean and the range of the seeds, after each number of episodes."""
+    by_point = [group.scores().mean(1) for group in points.values()]  # some may have fewer seeds than others
+    sparsest = min(points.values(), key=lambda group: len(group.runs))
+    means = [100 * seeds.mean() for seeds in by_point]
+    lowest = [100 * seeds.min() for seeds in by_point]
+    highest = [100 * seeds.max() for seeds in by_point]
+    axes.plot(list(points), means, label=legend_label(sparsest), **look.line())
+    draw_range(axes, list(points), lowest, highest, look)
+
+
 def adaptation_figure(parts: list[Group]) -> Figure:
     """The score after each number of adaptation episodes, for the parts that have an `adaptation_curve`."""
     members = by_part([part for part in parts if part.split and adaptation_curve(part)])
@@ -279,16 +302,27 @@ def adaptation_figure(parts: list[Group]) -> Figure:
     for title, axes in panels.items():
         for part in members[title]:
             points = adaptation_curve(part)
-            by_point = [group.scores().mean(1) for group in points.values()]  # some may have fewer seeds than others
-            sparsest = min(points.values(), key=lambda group: len(group.runs))
-            look = looks.of(part)
-            means = [100 * seeds.mean() for seeds in by_point]
-            lowest = [100 * seeds.min() for seeds in by_point]
-            highest = [100 * seeds.max() for seeds in by_point]
-            axes.plot(list(points), means, label=legend_label(sparsest), **look.line())
-            draw_range(axes, list(points), lowest, highest, look)
-            used_protocols.append(protocol_but_for_adaptation(sparsest.runs[0].result))
+            draw_adaptation(axes, points, looks.of(part))
+            used_protocols.append(protocol_but_for_adaptation(points[max(points)].runs[0].result))
     return captioned(figure, "After adapting", used_protocols)
+
+
+def skill_search_figure(groups: list[Group]) -> Figure:
+    """The same for the skill search around multi-task runs, with a panel for each split of a benchmark."""
+    curves_by_title: dict[str, list[tuple[Group, dict[int, Group]]]] = {}
+    for group in groups:
+        for setting, agents in search_groups(group).items():
+            title = f"{readable(setting.benchmark.upper())}, {setting.split} split"
+            curves_by_title.setdefault(title, []).append((group, search_curve(agents)))
+    looks = Looks(groups)
+    figure = Figure()
+    used_protocols = []
+    for title, axes in split_panels(figure, list(curves_by_title), "Adaptation episodes").items():
+        for group, points in curves_by_title[title]:
+            if points:
+                draw_adaptation(axes, points, looks.of(group))
+                used_protocols.append(points[max(points)].protocol)
+    return captioned(figure, "Skill search, last point", used_protocols)
 
 
 # ---- All of them ----
@@ -302,10 +336,14 @@ def benchmark_figures(groups: list[Group], published: bool, minutes: bool) -> di
     for benchmark, parts in by_benchmark.items():
         figures[f"{benchmark}-success"] = overall_figure(parts, published, minutes)
         figures[f"{benchmark}-tasks"] = per_task_figure(parts) if has_task_curves(parts) else final_task_figure(parts)
+        if any(map(has_teacher, parts)):
+            figures[f"{benchmark}-labels"] = label_figure(parts)
         if any(part.split for part in parts):
             figures[f"{benchmark}-episodes"] = per_episode_figure(parts)
         if any(part.split and adaptation_curve(part) for part in parts):
             figures[f"{benchmark}-adaptation"] = adaptation_figure(parts)
+        if any(map(search_groups, parts)):
+            figures[f"{benchmark}-skill-search"] = skill_search_figure(parts)
     return figures
 
 

@@ -7,9 +7,13 @@ from ..common.errors import UserError
 from ..common.tables import Table
 
 SUFFIXES = {"csv": "csv", "terminal": "txt", "markdown": "md", "latex": "tex"}  # by the method of Table
-TABLES = "summary|seeds|tasks|episodes|official|adaptation|continual|comparison|changes|notes|not-counted"
+TABLES = (
+    "summary|seeds|tasks|episodes|official|adaptation|skill-search|continual|preferences|comparison|changes|notes|not-counted"
+)
 TABLE_NAME = re.compile(rf"({TABLES})\.(csv|txt|md|tex)")
-FIGURE_NAME = re.compile(r"(mt|ml|cw)(\d+|-custom)-(success|tasks|episodes|adaptation|differences)\.(png|pdf)")
+FIGURE_NAME = re.compile(
+    r"(mt|ml|cw)(\d+|-custom)(-train)?-(success|tasks|labels|episodes|adaptation|skill-search|differences)\.(png|pdf)"
+)
 FIRST_COLUMNS = {"tasks": "Task", "not-counted": "Not counted"}  # that of every other table is Experiment
 BEFORE_THE_HEADER = r"(\| |\\begin\{tabular\}.*\n\\toprule\n)?"  # in Markdown, in LaTeX, or in the other formats
 LONGEST_HEAD = 100_000  # characters

@@ -12,15 +12,25 @@ DERIVED = ("protocol", "goals", "environment", "training_environment", "scored_t
 LONGEST_TITLE = 300
 
 
+def method_words(method: Json) -> list[str]:
+    if method.get("true_rewards"):  # PEBBLE's other choices then do nothing
+        return ["true_rewards"]
+    words = []
+    for name, value in method.items():
+        if value is True:
+            words.append(name)
+        elif value and isinstance(value, int):
+            words.append(f"{name}={value}")
+        elif value:
+            words.append(str(value))
+    return words
+
+
 def title(run: Run) -> str:
     """The part of a name that does not depend on the other experiments."""
     config = run.config
     subject = config.tasks[0] if len(config.tasks) == 1 else config.benchmark
-    words = [config.exp_name, subject]
-    for name, value in config.run.method.items():
-        if value:
-            words.append(name if value is True else str(value))
-    text = shortened(" ".join(words), LONGEST_TITLE)
+    text = shortened(" ".join([config.exp_name, subject, *method_words(config.run.method)]), LONGEST_TITLE)
     if run.saved_at is not None:
         text += f" at step {run.saved_at:,}"
     if config.conditions():

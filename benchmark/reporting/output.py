@@ -12,7 +12,9 @@ from .comparison import changes_table, comparison_table, paired_parts
 from .continual import continual_table
 from .folder import check_report_folder, write_tables
 from .groups import Group, by_split, choose_group, group_runs
+from .preferences import counts_labels, preference_table
 from .runs import LeftOut, Run, cut_at, find_runs
+from .skill_search import search_groups, skill_search_table
 
 
 def apply_labels(groups: list[Group], labels: Sequence[tuple[str, str]]) -> None:
@@ -37,13 +39,23 @@ def score_tables(groups: list[Group], logged: bool) -> dict[str, Table]:
         adaptation = summaries.adaptation_table(final_parts)
         if adaptation.rows:
             tables["adaptation"] = adaptation
+    searches = skill_search_table([] if logged else groups)
+    if searches.rows:
+        tables["skill-search"] = searches
     if any(group.runs[0].result.sequence for group in groups):
         tables["continual"] = continual_table(groups)
+    if any(map(counts_labels, groups)):
+        tables["preferences"] = preference_table(groups)
     return tables
 
 
 def remark_tables(runs: list[Run | LeftOut], groups: list[Group], at_steps: int | None) -> dict[str, Table]:
     notes = summaries.notes_table(groups)
+    for group in groups:
+        if search_groups(group):
+            notes.rows.append(
+                [group.label, "its skill search has hand-made rules, and its training saw goals and task labels"]
+            )
     if at_steps:
         notes.rows.append(["All", f"scored at step {at_steps:,}; a logged evaluation rests on fewer goals than a final one"])
     not_counted = Table(["Not counted", "Why"], [[str(run.folder), run.problem] for run in runs if run.problem])

@@ -10,7 +10,7 @@ from ..common.errors import UserError
 from ..common.files import RESULT, Json, read_object
 from ..common.outputs import check_json_output, print_rates
 from ..common.simulator import Goals, VectorEnv
-from ..common.tables import Estimate, Table
+from ..common.tables import Cell, Estimate, Table
 from ..evaluating.conditions import scoring_notes
 from ..evaluating.options import HORIZON, Flags, GoalCount, JsonPath, Seed, Steps
 from ..evaluating.problem import clean_refusals
@@ -142,7 +142,7 @@ def add_to(path: Path, entries: dict[str, Json]) -> None:
 def print_scores(entries: dict[str, Json]) -> None:
     by_agent = {entry["skill_search"]["agent"]: entry for entry in entries.values()}
     print_rates("Task", {f"{name} (%)": entry["by_task"] for name, entry in by_agent.items() if "after" not in name})
-    rows = [[label, Estimate(entry["success"]), entry["protocol"]] for label, entry in entries.items()]
+    rows: list[list[Cell]] = [[label, Estimate(entry["success"]), entry["protocol"]] for label, entry in entries.items()]
     print(Table(["Agent", "Success (%)", "Protocol"], rows).terminal(), end="")
     print("Conditions:", "; ".join(by_agent["skill search"]["conditions"]), end="\n\n", flush=True)
 

@@ -46,6 +46,7 @@ TRAININGS = {
     "pearl": ShortRun("PEARL, ML10", "pearl_ml", "--benchmark ml10", 60_000),
     "cw": ShortRun("ClonEx-SAC, two tasks of CW10", "sac_cw", "--tasks hammer-v3 push-wall-v3", 48_000),
     "cw10": ShortRun("ClonEx-SAC, all of CW10", "sac_cw", "--benchmark cw10", 1_500_000),
+    "pebble": ShortRun("PEBBLE, drawer-open", "pebble_mt1", "--benchmark drawer-open-v3", 40_000),
     "template": ShortRun("The template, MT10", "template", "--benchmark mt10", 96_000),
 }
 SECTIONS = ("wrapper", "variants", "command", "command-mt50", *TRAININGS)

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from helpers import TINY_RUNS, UNSCORED, cw, learned, mtppo, pearl, ppo, rl2, sac, train_with, variants
+from helpers import TINY_RUNS, UNSCORED, cw, learned, mtppo, pearl, pebble, ppo, rl2, sac, train_with, variants
 from pretend_gpu import CUDA, PretendGpu, give_pretend_gpu
 from pretend_graph import CaptureError, PretendGraph, pretend_cuda_graphs
 
@@ -13,6 +13,7 @@ OPTIONS += [(script, "--preset plain") for script in (sac, mtppo, rl2)]
 OPTIONS += [(variants, f"--architecture {name}") for name in ("soft-modules", "paco", "moore", "multihead --pcgrad")]
 OPTIONS += [(cw, f"--method {name}") for name in ("finetune", "l2", "ewc", "packnet", "replay")]  # each switches its task
 OPTIONS += [(rl2, f"--traj-encoder {name}") for name in ("rnn", "mamba")]
+OPTIONS += [(pebble, f"--method {name}") for name in ("rune", "qpa", "surf")]
 CASES = [(script, "") for script in GRAPHED] + [pytest.param(*case, marks=pytest.mark.slow) for case in OPTIONS]
 
 
@@ -30,7 +31,7 @@ def assert_replays_learn_the_same(script, folder, monkeypatch, *flags):
 
 
 def test_every_script_with_many_small_updates_uses_a_graph():
-    assert set(GRAPHED) == {sac, variants, mtppo, ppo, rl2, pearl, cw}
+    assert set(GRAPHED) == {sac, variants, mtppo, ppo, rl2, pearl, cw, pebble}
 
 
 @pytest.mark.parametrize(("script", "flags"), CASES, ids=lambda value: getattr(value, "__name__", value))

@@ -340,7 +340,8 @@ def test_observations_of_any_size_train_load_and_act(script, tmp_path, monkeypat
     train_with(script, tmp_path, *BRIEF, *UNSCORED, "--features", features)
     obs = np.zeros((2, *shape))
     obs[1].flat[-1] = 1
-    actions = script.load_agent(tmp_path).eval_action(obs, *([] if script in META_RL else ["push-v3"]))
+    agent = script.load_agent(tmp_path)
+    actions = agent.eval_action(obs, *([] if script in META_RL else agent.task_names[-1:]))
     assert actions.shape == (2, 4)
     assert script in META_RL or not np.array_equal(*actions)  # the last number reaches the policy
 
@@ -400,7 +401,7 @@ def test_a_task_of_any_name(script, tmp_path, monkeypatch):
             self._random_reset_space.low[4] = 0.88
 
     monkeypatch.setattr(script, "make_env", lambda task, args: script.lean_env(FarReach if task == "Far Reach" else task))
-    flags = "--total-timesteps 96 --envs-per-task 2 --episode-length 24 --final-eval-goals 1 --eval-episode-length 2"
+    flags = "--total-timesteps 96 --envs-per-task 2 --episode-length 50 --final-eval-goals 1 --eval-episode-length 2"
     args = script.parse_args(["--benchmark", "Far Reach", "--run-dir", str(tmp_path), "--device", "cpu", *flags.split()])
     assert list(script.train(args)["by_task"]) == ["Far Reach"] and script.load_agent(tmp_path)
     assert script.goals_by_split(args).train["Far Reach"][:, 4].min() >= 0.88

@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import TINY_RUNS, cw, read_evals, rl2, variants
+from helpers import TINY_RUNS, cw, pebble, read_evals, rl2, variants
 from released.archive import import_released
 
 RELEASE = "3ff24a3"
@@ -26,6 +26,8 @@ def case(script, flags, *marks):
 
 def cases():
     for script in TINY_RUNS:
+        if script is pebble:  # that release did not have it
+            continue
         for preset in get_args(script.Args.model_fields["preset"].annotation):
             yield case(script, f"--preset {preset}")
         for flags in METHODS.get(script, []):
