@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 
 SCRIPTS = sorted((ROOT / "cleanmeta").glob("[!_]*.py"))
 # Only flags that every script has.
-BRIEF = "--benchmark reach-v3 --total-timesteps 400 --episode-length 10 --envs-per-task 2 --learning-starts 0 --device cpu"
+BRIEF = "--benchmark reach-v3 --total-timesteps 400 --episode-length 50 --envs-per-task 2 --learning-starts 0 --device cpu"
 BRIEF += " --final-eval-goals 1 --eval-episode-length 5 --run-dir run"
 CLEAN_ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
 
@@ -79,7 +79,9 @@ def test_installing_gives_the_scripts_and_the_tools(tmp_path, source):
 
     assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "cleanmeta"}
     assert not list(site.rglob("*.pt"))
-    tools = "run report evaluate video speed demonstrations transfer forward-transfer embeddings baselines upgrade"
+    tools = (
+        "run report evaluate video speed demonstrations transfer forward-transfer embeddings baselines upgrade skill-search"
+    )
     assert {path.name for path in (site / "bin").iterdir()} == {f"cleanmeta-{name}" for name in tools.split()}
     if source == "git":
         assert all((site / "cleanmeta" / script.name).read_bytes() == script.read_bytes() for script in SCRIPTS)

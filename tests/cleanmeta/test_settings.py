@@ -175,9 +175,18 @@ def test_reference_preset(benchmark, tasks, steps):
         ("--benchmark reach-v2", "did you mean 'reach-v3'"),
         ("--tasks push-v3 reach-v2", "did you mean 'reach-v3'"),
         ("--benchmark Meta-World/MT10", "did you mean 'mt10'"),
-        ("--benchmark ml10", "a meta-RL benchmark's, and this script has mt10, mt25, mt50\n"),
-        ("--benchmark ML45", "a meta-RL benchmark's, and this script has mt10, mt25, mt50\n"),
-        ("--benchmark cw10", "a continual RL benchmark's, and this script has mt10, mt25, mt50\n"),
+        (
+            "--benchmark ml10",
+            "a meta-RL benchmark's, and this script has mt10, mt25, mt50, ml10-train, ml25-train, ml45-train\n",
+        ),
+        (
+            "--benchmark ML45",
+            "a meta-RL benchmark's, and this script has mt10, mt25, mt50, ml10-train, ml25-train, ml45-train\n",
+        ),
+        (
+            "--benchmark cw10",
+            "a continual RL benchmark's, and this script has mt10, mt25, mt50, ml10-train, ml25-train, ml45-train\n",
+        ),
         ("--benchmark mt1", "list all the tasks in --tasks"),
         ("--tasks push-v3 push-v3", "each of them once"),
         ("--benchmark reach-v3 --tasks push-v3", "list all the tasks"),
