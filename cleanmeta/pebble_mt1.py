@@ -142,7 +142,7 @@ class Args(Settings):
     preset: Literal["fast", "plain", "reference"] = "fast"  # tuned for a CPU; with no hand-made aids; or as published
     method: Literal["pebble", "rune", "qpa", "surf"] = "rune"  # PEBBLE itself, or one of its successors
     teacher: TeacherName = "oracle"  # who labels the pairs; random is the control
-    max_labels: LabelCount = 2_000  # the pairs that the teacher is asked about; the presets' budgets grow with it
+    max_labels: LabelCount = 2_000  # the pairs that the teacher is asked about; the budgets of fast and plain grow with it
     true_rewards: bool = False  # ask for no labels, and learn from the environment's rewards: the ceiling
     total_timesteps: Count = 142_500  # the budget, rounded up to whole iterations; raising it extends a finished run
     episode_length: Horizon = 125  # steps in a training episode
@@ -242,11 +242,13 @@ def fast_preset(max_labels: int) -> Json:
 
 def plain_preset(max_labels: int) -> Json:
     """The published environment and schedule of feedback, with a learner sized for a CPU."""
+    labels_per_feedback = math.ceil(math.sqrt(max_labels) / 2)  # as in the papers: 10 of 400, and 50 of 10,000
+    feedback_steps = 5_000 * math.ceil(max_labels / labels_per_feedback)
     return {
         **NO_AIDS,
-        "labels_per_feedback": math.ceil(math.sqrt(max_labels) / 2),  # as in the papers: 10 of 400, and 50 of 10,000
+        "labels_per_feedback": labels_per_feedback,
         "rune_bonus": 0.05,
-        "total_timesteps": 600_000,
+        "total_timesteps": max(feedback_steps + 150_000, 600_000),
         "envs_per_task": 5,
         "eval_every": 100_000,
         "unsupervised_steps": 10_000,
@@ -261,7 +263,7 @@ def plain_preset(max_labels: int) -> Json:
 
 
 def reference_preset(max_labels: int) -> Json:
-    """B-Pref's PEBBLE."""
+    """B-Pref's settings. With --method pebble, it is B-Pref's PEBBLE."""
     return {
         **plain_preset(max_labels),
         "total_timesteps": 1_000_000,

@@ -6,12 +6,14 @@ from matplotlib import rc_context
 from matplotlib.figure import Figure
 
 from benchmark.reporting.drawing import STYLE, Looks, captioned
-from benchmark.reporting.figures import draw_curves, final_task_figure, overall_figure, per_task_figure
+from benchmark.reporting.figures import draw_curves, final_task_figure, overall_figure, per_task_figure, skill_search_figure
 from benchmark.reporting.groups import Group, by_split
 
 from .committed_runs import load
 from .meta_rl_tables import RL2, RL2_VARIANTS
 from .multi_task_tables import FAST, PLAIN, variant_pairs
+from .preference_tables import PUBLISHED, runs
+from .skill_search_tables import POLICIES
 
 PANELS_ACROSS = 3
 
@@ -51,6 +53,8 @@ def figures() -> dict[str, Figure]:
         "mt10-plain-tasks": final_task_figure(experiments(PLAIN["mt10"], "plain")),
         "mt50": learning_curves(mt50),
         "ml10-rl2": learning_curves(rl2),
+        "skill-search": skill_search_figure([load(POLICIES[name], f"{name}'s skills") for name in ("ML10", "ML45")]),
+        "pebble": learning_curves([runs(task, "rune", task) for task in PUBLISHED]),
         "cw10-tasks": per_task_figure(continual),
     }
 

@@ -7,13 +7,15 @@ import re
 from pathlib import Path
 
 from benchmark.common.tables import Table
-from benchmark.reporting.continual import continual_table
+from benchmark.reporting.continual import metrics
 
 from .committed_runs import ROOT, load, minutes_cell
 from .control_tables import control_tables
 from .figures import save_figures
 from .meta_rl_tables import meta_rl_tables
 from .multi_task_tables import multi_task_tables, plain_score
+from .preference_tables import preference_tables
+from .skill_search_tables import headline_rows, skill_search_tables
 from .speed_tables import speed_phrases, speed_tables
 
 MARKED = re.compile(r"<!-- begin (?P<name>[\w-]+) -->.*?<!-- end (?P=name) -->", re.DOTALL)
@@ -30,18 +32,20 @@ CONTINUAL_RUNS = {
 
 
 def continual_world_table() -> Table:
-    """The report's table, with the minutes."""
+    """Without forward transfer, which these runs cannot show: they all explore with old heads."""
     groups = [load(f"sac_cw/{folder}", method) for folder, method in CONTINUAL_RUNS.items()]
-    table = continual_table(groups)
-    table.header.append("Minutes")
-    for row, group in zip(table.rows, groups, strict=True):
-        row.append(minutes_cell(group))
+    table = Table(["Method", "Seeds", "Average performance (%)", "Forgetting (points)", "Minutes"], [])
+    for group in groups:
+        scores = metrics([run.result for run in group.runs])
+        table.rows.append([group.label, len(group.runs), scores.average_performance, scores.forgetting, minutes_cell(group)])
     return table
 
 
 def tables() -> dict[str, Table]:
     continual = {"continual-world": continual_world_table()}
-    return multi_task_tables() | meta_rl_tables() | continual | control_tables() | speed_tables()
+    current = multi_task_tables() | meta_rl_tables() | skill_search_tables() | preference_tables()
+    current["headline"].rows += headline_rows()
+    return current | continual | control_tables() | speed_tables()
 
 
 def generated_texts(current: dict[str, Table]) -> dict[str, str]:

@@ -21,6 +21,7 @@ from tools.speed_tables import measurements, speed_tables
 
 BASELINES = SAC_BASELINES + LONGER_BASELINES
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
+DOCUMENTED_FLAGS = {"ml45-train": ["--total-timesteps", "1500000", "--final-eval-goals", "10"]}
 MULTI_TASK = [(each.script, each.folder) for each in BASELINES] + [("mtsac_mt", "mt10"), ("te_ppo_mt50", "mt10")]
 
 
@@ -107,7 +108,7 @@ def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch)
 def test_committed_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     flags = ["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")]
-    flags += ["--preset", "fast"]
+    flags += ["--preset", "fast", *DOCUMENTED_FLAGS.get(run.parent.name, [])]
     default = vars(script.parse_args(flags))
     committed = vars(script.parse_args(["--config", str(run / "config.json")]))
     assert {name for name in default if default[name] != committed[name]} <= FREE_SETTINGS - RESULT_SETTINGS
@@ -121,6 +122,17 @@ def test_committed_continual_runs_have_todays_defaults(run):
     )
     committed = script.parse_args(["--config", str(run / "config.json")])
     assert {name for name, value in default if value != dict(committed)[name]} <= {"config", "num_workers"}
+
+
+@pytest.mark.parametrize("run", sorted(RESULTS.glob("pebble_mt1/*/*/seed*")), ids=lambda run: "-".join(run.parts[-3:]))
+def test_committed_pebble_runs_have_todays_defaults_and_spent_their_labels(run):
+    script = importlib.import_module("cleanmeta.pebble_mt1")
+    committed = script.parse_args(["--config", str(run / "config.json")])
+    recorded = json.loads((run / "config.json").read_bytes())
+    assert script.departures(committed, script.FREE_SETTINGS - script.RESULT_SETTINGS) == {}
+    assert all(recorded[name] == value for name, value in committed if name not in ("config", "tasks"))
+    labels = json.loads((run / "result.json").read_bytes())["labels"]
+    assert labels == (0 if committed.true_rewards else committed.max_labels)
 
 
 @pytest.fixture(scope="module")
@@ -146,6 +158,7 @@ def test_a_committed_policy_still_opens_the_window_in_stock_metaworld(unseen_win
     [
         ("mtsac_mt/mt10", ["--goals", 2], 0.85),
         ("te_ppo_mt50/mt10", ["--goals", 2], 0.83),
+        ("pebble_mt1/sweep-into-v3/rune", ["--goals", 10], 0.7),
         ("sac_cw/cw10/clonex", ["--goals", 2], 0.85),
         ("rl2_transformer_ml/ml1-reach-v3", ["--goals", 10, "--split", "test"], 0.7),
         ("maml_trpo_ml/ml1-reach-v3", ["--goals", 4, "--split", "train"], 0.75),
