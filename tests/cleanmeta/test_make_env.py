@@ -401,7 +401,7 @@ def test_a_task_of_any_name(script, tmp_path, monkeypatch):
             self._random_reset_space.low[4] = 0.88
 
     monkeypatch.setattr(script, "make_env", lambda task, args: script.lean_env(FarReach if task == "Far Reach" else task))
-    flags = "--total-timesteps 96 --envs-per-task 2 --episode-length 50 --final-eval-goals 1 --eval-episode-length 2"
+    flags = "--total-timesteps 200 --envs-per-task 2 --episode-length 50 --final-eval-goals 1 --eval-episode-length 2"
     args = script.parse_args(["--benchmark", "Far Reach", "--run-dir", str(tmp_path), "--device", "cpu", *flags.split()])
     assert list(script.train(args)["by_task"]) == ["Far Reach"] and script.load_agent(tmp_path)
     assert script.goals_by_split(args).train["Far Reach"][:, 4].min() >= 0.88
