@@ -65,6 +65,7 @@ EARLIER_MEANINGS: dict[str, Json] = {
         "hindsight_span": "trial",
         "retry_noise": 0.0,
         "reward_range": [0, 10],
+        "scale_rewards": False,
         "protocol": "trial",
         "finetune_updates": 100,
         "anchor_rounds": 10,

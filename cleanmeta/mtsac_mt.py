@@ -565,8 +565,7 @@ class Batch(NamedTuple):
 
 
 # --- shared: return scaling ---
-BEST_RETURN = 9.0  # what --reward-scaling return makes of a task's largest return
-LEAST_RETURN = 5.0  # a floor on that largest return, so that faint rewards are not blown up
+LEAST_RETURN = 5.0  # a floor on a task's largest return, so that faint rewards are not blown up
 FINAL_REWARDS = 5  # past a time limit, an episode is taken to go on at the mean of this many of its last rewards
 
 
@@ -586,6 +585,7 @@ def largest_returns(rewards: Tensor, lengths: Tensor, terminated: Tensor, discou
 
 # --- end ---
 
+BEST_RETURN = 9.0  # what --reward-scaling return makes of a task's largest return
 REWARD_STD_RATE = 0.001  # of the moving mean and variance of --reward-scaling std
 LEAST_REWARD_STD = 0.01  # bounds the scale of a constant reward
 
@@ -2570,7 +2570,7 @@ def recorded_settings(path: Path) -> Json:
         raise Refusal(f"{path} is of an earlier release, and lacks some of today's settings or has others; {remedy}")
     try:
         settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
-        return checked(settings, path)
+        return {**dict(Args()), **checked(settings, path)}  # a setting that was added since has its default, in any preset
     except Refusal as refusal:
         remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
         raise Refusal(f"{refusal}\n{remedy}") from None
@@ -2578,7 +2578,7 @@ def recorded_settings(path: Path) -> Json:
 
 def own_settings(folder: Path) -> Json:
     """Every setting of the run in `folder`."""
-    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
+    return recorded_settings(folder / CONFIG)
 
 
 def has_trained(folder: Path) -> bool:

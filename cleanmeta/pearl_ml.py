@@ -14,7 +14,7 @@ Contents. For the algorithm alone, read 4 to 7.
     2. The problem and its features      make_env, training_env, extract_features
     3. Episodes                          Episodes, play_episode, RecordingAgent
     4. Networks                          Actor, Critics, product_of_gaussians, Policy
-    5. Replay buffer                     Visits, Replay
+    5. Replay buffer                     Visits, RewardScaler, Replay
     6. Losses and the update             td_targets, critic_loss, kl_loss, actor_loss, Learner
     7. The agent, and the training loop  Agent, visit_pairs, train
     8. Aids, which can be deleted whole  Whitening, AidedPolicy
@@ -195,7 +195,7 @@ class Args(Settings):
     pairs_per_batch: Many = 20  # pairs of a task and a goal in a batch, each with its own z
     batch_size: Annotated[Count, Field(le=10_000)] = 16  # transitions of each pair to learn from
     context_size: Annotated[Count, Field(le=10_000)] = 32  # transitions of each pair's latest visit to infer z from
-    reward_scale: Positive = 0.01  # the factor on rewards in the critics' targets; the context has them unscaled
+    reward_scale: Positive | Literal["per-task"] = "per-task"  # a factor on the critics' rewards, or one for each task
     kl_weight: NonNegative = 1e-4  # the weight of the mean KL divergence from a pair's posterior to the prior
     gamma: Discount = 0.99  # the discount per environment step
     n_step: Horizon = 5  # actions between a state and the one that its target bootstraps from
@@ -227,7 +227,14 @@ NETWORK_SETTINGS = [
     "reward_scale",
 ]
 
-FAST_PRESET = {"episode_length": 150, "features": "relative", "whiten": False, "action_repeat": 3, "n_step": 2}
+FAST_PRESET = {
+    "episode_length": 150,
+    "features": "relative",
+    "whiten": False,
+    "action_repeat": 3,
+    "reward_scale": 0.01,
+    "n_step": 2,
+}
 FAST_PRESET_FOR_ONE_TASK = {
     **FAST_PRESET,
     "total_timesteps": 240_000,
@@ -685,10 +692,59 @@ class Batch(NamedTuple):
 
     obs: Tensor  # (pairs, batch, features)
     action: Tensor  # (pairs, batch, 4)
-    reward: Tensor  # (pairs, batch) summed with discounts up to next_obs, times --reward-scale
+    reward: Tensor  # (pairs, batch) summed with discounts up to next_obs, and scaled
     discount: Tensor  # (pairs, batch) 0 after a termination, but not at a time limit
     next_obs: Tensor  # (pairs, batch, features)
-    task: Tensor  # (pairs,) picks the temperature; no network sees it
+    task: Tensor  # (pairs,) picks the temperature and the reward scale; no network sees it
+
+
+# --- shared: return scaling ---
+LEAST_RETURN = 5.0  # a floor on a task's largest return, so that faint rewards are not blown up
+FINAL_REWARDS = 5  # past a time limit, an episode is taken to go on at the mean of this many of its last rewards
+
+
+def largest_returns(rewards: Tensor, lengths: Tensor, terminated: Tensor, discount: float) -> Tensor:
+    """Each episode's largest discounted return from any step. `rewards` is (..., length), and the others are (...)."""
+    length = rewards.shape[-1]
+    offsets = torch.arange(-min(FINAL_REWARDS, length), 0)
+    final_steps = (lengths[..., None] + offsets).clamp(min=0)
+    final_reward = rewards.gather(-1, final_steps).mean(dim=-1)
+    returns = final_reward / (1 - discount) * (1 - terminated)
+    largest = returns
+    for step in reversed(range(length)):
+        returns = torch.where(step < lengths, rewards[..., step] + discount * returns, returns)
+        largest = largest.maximum(returns)
+    return largest
+
+
+# --- end ---
+
+BEST_RETURN = 9.0  # what --reward-scale per-task makes of a task's largest return
+
+
+class RewardScaler:
+    """The factor on each task's rewards. With one for all, the critics neglect a task that earns little until it grasps."""
+
+    def __init__(self, args: Args, device: torch.device) -> None:
+        self.fixed_scale = None if args.reward_scale == "per-task" else args.reward_scale
+        self.discount = args.gamma**args.action_repeat
+        self.best_return = torch.full((len(task_names(args)),), LEAST_RETURN / args.action_repeat, device=device)
+
+    def scaled(self, reward: Tensor, task: Tensor) -> Tensor:
+        """`reward` is (pairs, batch), and `task` is (pairs,)."""
+        if self.fixed_scale is not None:
+            return self.fixed_scale * reward
+        return BEST_RETURN / self.best_return[task, None] * reward
+
+    def track(self, visits: Visits) -> None:
+        """Raises each task's best return to the largest in these visits."""
+        terminated = visits.terminated.amax(dim=2)  # (visits, episodes)
+        returns = largest_returns(visits.reward.cpu(), visits.length.long().cpu(), terminated.cpu(), self.discount)
+        largest = returns.amax(dim=1).to(self.best_return)
+        self.best_return.scatter_reduce_(0, visits.task.long().to(largest.device), largest, "amax")
+
+    def state(self) -> Tensors:
+        return {"best_return": self.best_return} if self.fixed_scale is None else {}
 
 
 GROWTH = 1.25  # the room that a growing buffer takes, as a multiple of what it needs
@@ -704,6 +760,7 @@ class Replay(EpisodeStore[Visits]):
         self.visit_steps = self.episodes * args.episode_length
         self.discount = args.gamma**args.action_repeat  # per action
         self.lookahead = torch.arange(args.n_step, device=device)
+        self.scaler = RewardScaler(args, device)
         super().__init__(blank_visits(1, args), args.buffer_size // self.visit_steps, device)
         self.stored.number.zero_()
 
@@ -748,10 +805,11 @@ class Replay(EpisodeStore[Visits]):
         steps = start[..., None] + self.lookahead  # (pairs, batch, n_step)
         in_window = steps <= last[..., None]
         rewards = stored.reward[slot[..., None], episode[..., None], torch.minimum(steps, last[..., None])]
+        n_step_reward = (rewards * in_window * self.discount**self.lookahead).sum(dim=2)
         return Batch(
             obs=stored.obs[slot, episode, start],
             action=stored.action[slot, episode, start],
-            reward=self.args.reward_scale * (rewards * in_window * self.discount**self.lookahead).sum(dim=2),
+            reward=self.scaler.scaled(n_step_reward, task),
             discount=self.discount ** (end - start) * (1 - stored.terminated[slot, episode, last]),
             next_obs=stored.obs[slot, episode, end],
             task=task,
@@ -766,6 +824,7 @@ class Replay(EpisodeStore[Visits]):
         if slots_needed > self.capacity and steps <= self.args.buffer_size:
             self.grow_to(math.ceil(GROWTH * slots_needed))
         super().store(episodes)
+        self.scaler.track(episodes)
 
     def grow_to(self, capacity: int) -> None:
         if capacity == self.capacity:
@@ -1017,7 +1076,7 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
         # Then train with --no-whiten.
         policy = AidedPolicy(args)
         learner = Learner(policy, replay, args, run.device)
-        run.keep(learner=learner, replay=ReplayFiles(replay))  # saved, and restored on resuming
+        run.keep(learner=learner, statistics=replay.scaler.state(), replay=ReplayFiles(replay))  # restored on resuming
 
         # `rounds` evaluates, logs and saves between iterations.
         for _ in run.rounds(policy=policy, critics=learner.critics, tasks={"log_alpha": learner.log_alpha}):
@@ -2509,7 +2568,7 @@ def recorded_settings(path: Path) -> Json:
         raise Refusal(f"{path} is of an earlier release, and lacks some of today's settings or has others; {remedy}")
     try:
         settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
-        return checked(settings, path)
+        return {**dict(Args()), **checked(settings, path)}  # a setting that was added since has its default, in any preset
     except Refusal as refusal:
         remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
         raise Refusal(f"{refusal}\n{remedy}") from None
@@ -2517,7 +2576,7 @@ def recorded_settings(path: Path) -> Json:
 
 def own_settings(folder: Path) -> Json:
     """Every setting of the run in `folder`."""
-    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
+    return recorded_settings(folder / CONFIG)
 
 
 def has_trained(folder: Path) -> bool:

@@ -11,18 +11,18 @@ RL² trains a GRU on-policy. The learner here is that of AMAGO (Grigsby et al., 
 (2024, arxiv.org/abs/2411.11188): it learns off-policy from replayed trials, and an actor and critics share one transformer.
 `--preset reference` has AMAGO-2's settings, and `--preset plain` is sized for a CPU. Only the default preset uses the aids.
 
-Contents
+Contents. For the algorithm alone, read 2, TrialAttentionLayer in 3, 4 to 6, and 8.
 
-    1. Settings and presets          Args, preset_settings
-    2. The problem and its tokens    make_env, training_env, extract_features, Tokenizer
-    3. Sequence models               a feed-forward control, a GRU, Mamba and two transformers
-    4. Actor and critics             Actor, Critics
-    5. Replay buffer                 Replay
-    6. Losses and the update         critic_loss, actor_loss, Learner
-    7. The trained agent             Agent, make_agent
-    8. Training loop                 Rollout, train
-    9. Aids                          reward features, the summary, hindsight, retry noise, the fine-tuning agent
-    Plumbing                         settings, simulator, evaluation, run folder, Run
+    1. Settings and presets              Args, preset_settings
+    2. The problem and its tokens        make_env, training_env, extract_features, Tokenizer
+    3. Sequence models                   a feed-forward control, a GRU, Mamba and two transformers
+    4. Actor and critics                 Actor, Critics
+    5. Replay buffer                     RewardScaler, Replay
+    6. Losses and the update             critic_loss, actor_loss, Learner
+    7. The trained agent                 Agent, make_agent
+    8. Training loop                     Rollout, train
+    9. Aids, which can be deleted whole  reward features, the summary, hindsight, retry noise, the fine-tuning agent
+       Plumbing                          settings, simulator, evaluation, run folder, Run
 """
 
 import copy
@@ -207,6 +207,7 @@ class Args(Settings):
     gammas: Annotated[tuple[Discount, ...], Field(min_length=1, max_length=64)] = (0.99,)  # per step; the last one acts
     n_step: Horizon = 2  # actions between a state and the one that its target bootstraps from
     value_span: Literal["episode", "trial"] = "episode"  # whether a value counts the rewards of the trial's later episodes
+    scale_rewards: bool = False  # magnify each task's rewards, until its largest return so far fills the critics' bins
     targets: Literal["distribution", "two-hot"] = "distribution"  # learn the return's distribution, or its mean
     batch_size: Annotated[Count, Field(le=250_000)] = 64  # windows in a batch
     steps_per_update: Annotated[float, Field(ge=1e-3)] = 40.0  # environment steps for each critic update
@@ -258,6 +259,7 @@ NETWORK_SETTINGS = [
     "num_bins",
     "bins",
     "reward_range",
+    "scale_rewards",
 ]
 
 NO_AIDS = {
@@ -1009,12 +1011,59 @@ class Batch(NamedTuple):
 
     tokens: Tensor  # (batch, steps + 1, token)
     action: Tensor  # (batch, steps, 4)
-    reward: Tensor  # (batch, steps) as `Replay.shape_rewards` gives it
+    reward: Tensor  # (batch, steps) as `Replay.shape_rewards` gives it, and scaled
     terminated: Tensor  # (batch, steps)
     valid: Tensor  # (batch, steps) 1 for the transitions to learn from, else 0
     task: Tensor  # (batch,) picks the temperature; no network sees it
     context: Context | None = None
     to_best: Tensor | None = None
+
+
+# --- shared: return scaling ---
+LEAST_RETURN = 5.0  # a floor on a task's largest return, so that faint rewards are not blown up
+FINAL_REWARDS = 5  # past a time limit, an episode is taken to go on at the mean of this many of its last rewards
+
+
+def largest_returns(rewards: Tensor, lengths: Tensor, terminated: Tensor, discount: float) -> Tensor:
+    """Each episode's largest discounted return from any step. `rewards` is (..., length), and the others are (...)."""
+    length = rewards.shape[-1]
+    offsets = torch.arange(-min(FINAL_REWARDS, length), 0)
+    final_steps = (lengths[..., None] + offsets).clamp(min=0)
+    final_reward = rewards.gather(-1, final_steps).mean(dim=-1)
+    returns = final_reward / (1 - discount) * (1 - terminated)
+    largest = returns
+    for step in reversed(range(length)):
+        returns = torch.where(step < lengths, rewards[..., step] + discount * returns, returns)
+        largest = largest.maximum(returns)
+    return largest
+
+
+# --- end ---
+
+
+class RewardScaler:
+    """A factor for each task's rewards. Without it, a task that earns little until it grasps hardly moves the actor."""
+
+    def __init__(self, num_tasks: int, args: Args, device: torch.device) -> None:
+        self.is_on = args.scale_rewards
+        self.discount = max(args.gammas) ** args.action_repeat
+        self.best_return = torch.full((num_tasks,), LEAST_RETURN / args.action_repeat, device=device)
+        largest_reward = min(abs(limit) for limit in args.reward_range if limit)  # that the bins cover with either sign
+        self.full_return = largest_reward / (1 - self.discount)
+
+    def scaled(self, reward: Tensor, task: Tensor) -> Tensor:
+        """`reward` is (batch, steps), and `task` is (batch,)."""
+        if not self.is_on:
+            return reward
+        return reward * (self.full_return / self.best_return[task, None]).clamp(min=1)
+
+    def track(self, reward: Tensor, lengths: Tensor, terminated: Tensor, task: Tensor) -> None:
+        """Raises each task's best return to the largest in these trials. `reward` is (trials, length), on the CPU."""
+        largest = largest_returns(reward.abs(), lengths, terminated, self.discount).to(self.best_return)
+        self.best_return.scatter_reduce_(0, task.to(largest.device), largest, "amax")
+
+    def state(self) -> Tensors:
+        return {"best_return": self.best_return} if self.is_on else {}
 
 
 class Replay(EpisodeStore[Trajectories]):
@@ -1032,6 +1081,7 @@ class Replay(EpisodeStore[Trajectories]):
         self.windows_per_trial = self.length + self.window - 1  # they overhang both ends, so all steps are drawn alike
         super().__init__(self.blank_trials(1), args.buffer_size // (args.k * args.episode_length), device)
         self.cumulative_chance = torch.zeros(self.capacity, dtype=torch.float64, device=device)
+        self.scaler = RewardScaler(len(task_names(args)), args, device)
 
     def blank_trials(self, count: int) -> Trajectories:
         return Trajectories(
@@ -1044,6 +1094,12 @@ class Replay(EpisodeStore[Trajectories]):
             to_best=torch.zeros(count, self.length, 0),
         )
 
+    def store(self, episodes: Trajectories) -> None:
+        super().store(episodes)
+        lengths = self.length - episodes.unplayed.long()
+        terminated = episodes.terminated[torch.arange(len(lengths)), lengths - 1]
+        self.scaler.track(self.shape_rewards(episodes.reward), lengths, terminated, episodes.task.long())
+
     def plan(self, task_shares: ndarray) -> None:
         """Gives each task its share of the windows, however many trials it has, until the buffer next changes."""
         tasks = self.stored.task[: self.count].long().cpu()
@@ -1055,7 +1111,7 @@ class Replay(EpisodeStore[Trajectories]):
         self.cumulative_chance[: len(tasks)] = cumulative / cumulative[-1]
 
     def shape_rewards(self, reward: Tensor) -> Tensor:
-        """The rewards that learning sees."""
+        """The rewards that learning sees, before they are scaled."""
         return bounded(reward, self.args)
 
     def sample(self) -> Batch:
@@ -1077,16 +1133,18 @@ class Replay(EpisodeStore[Trajectories]):
             stays_in_episode = tokens[:, 1:, self.layout.is_first] == 0
             valid &= stays_in_episode | (terminated > 0)
 
+        task = stored.task[slot[:, 0]].long()
+        reward = self.shape_rewards(stored.reward[slot, action_index])
         context = None
         if attends_to_trial(self.args):
             context = Context(trial=stored.tokens.index_select(0, slot[:, 0]), position=token_index)
         return Batch(
             tokens=tokens,
             action=stored.action[slot, action_index],
-            reward=self.shape_rewards(stored.reward[slot, action_index]),
+            reward=self.scaler.scaled(reward, task),
             terminated=terminated,
             valid=valid.float(),
-            task=stored.task[slot[:, 0]].long(),
+            task=task,
             context=context,
             to_best=stored.to_best[slot, action_index],
         )
@@ -1650,8 +1708,8 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
         learner = AidedLearner(make_model(args), run.num_tasks, args, replay.sample, run.device)
         tasks = FocusedSampler(run)
         check_model(args)
-        run.keep(learner=learner, statistics=tasks.state(), replay=ReplayFiles(replay))
-        by_task = {"log_alpha": learner.log_alpha, "success": tasks.state()["success"]}  # for a warm start
+        run.keep(learner=learner, statistics=tasks.state() | replay.scaler.state(), replay=ReplayFiles(replay))
+        by_task = {"log_alpha": learner.log_alpha, "success": tasks.state()["success"], **replay.scaler.state()}  # to inherit
 
         # `rounds` evaluates, logs and saves between iterations.
         for envs in run.rounds(model=learner.model, actor=learner.actor, critics=learner.critics, tasks=by_task):
@@ -2115,6 +2173,7 @@ class Finetuner:
             self.learner = Learner(SavedStates(state_size), 1, self.args, self.sample, torch.device("cpu"))
         self.learner.actor.load_state_dict(weights["actor"])
         self.learner.critics.load_state_dict(weights["critics"])
+        self.scaler = RewardScaler(1, self.args, torch.device("cpu"))  # the task is unknown, so its rehearsals set the scale
         self.actor = self.copy_actor()  # the one that acts; moves keep theirs, while the learner's changes
         self.rehearsals: list[Rehearsal] = []
         self.transitions: Transitions | None = None
@@ -2126,6 +2185,7 @@ class Finetuner:
 
     def learn(self) -> None:
         self.transitions = self.gather_transitions()
+        self.track_returns(self.transitions)
         with torch.random.fork_rng(devices=[]), torch.enable_grad():  # no trial depends on another, or on the caller
             torch.default_generator.manual_seed(self.learner.updates)
             for _ in range(self.args.finetune_updates):
@@ -2148,19 +2208,26 @@ class Finetuner:
             valid=torch.tensor(valid, dtype=torch.float32),
         )
 
+    def track_returns(self, transitions: Transitions) -> None:
+        lengths = [len(rehearsal.moves) for rehearsal in self.rehearsals]
+        rewards = nn.utils.rnn.pad_sequence(list(transitions.reward.split(lengths)), batch_first=True)
+        terminated = torch.tensor([float(rehearsal.moves[-1].terminated) for rehearsal in self.rehearsals])
+        self.scaler.track(rewards, torch.tensor(lengths), terminated, task=torch.zeros(len(lengths), dtype=torch.long))
+
     def sample(self) -> Batch:
         stored = self.transitions
         assert stored is not None
         start = torch.randint(len(stored.state), (self.args.batch_size, 1))
         index = (start + torch.arange(self.args.max_seq_len + 1)).clamp(max=len(stored.state) - 1)
         action_index = index[:, :-1]
+        task = torch.zeros_like(start[:, 0])
         return Batch(
             tokens=stored.state[index],
             action=stored.action[action_index],
-            reward=stored.reward[action_index],
+            reward=self.scaler.scaled(stored.reward[action_index], task),
             terminated=stored.terminated[action_index],
             valid=stored.valid[action_index],
-            task=torch.zeros_like(start[:, 0]),
+            task=task,
         )
 
     def best_rehearsal(self) -> Rehearsal:
@@ -3696,7 +3763,7 @@ def recorded_settings(path: Path) -> Json:
         raise Refusal(f"{path} is of an earlier release, and lacks some of today's settings or has others; {remedy}")
     try:
         settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
-        return checked(settings, path)
+        return {**dict(Args()), **checked(settings, path)}  # a setting that was added since has its default, in any preset
     except Refusal as refusal:
         remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
         raise Refusal(f"{refusal}\n{remedy}") from None
@@ -3704,7 +3771,7 @@ def recorded_settings(path: Path) -> Json:
 
 def own_settings(folder: Path) -> Json:
     """Every setting of the run in `folder`."""
-    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
+    return recorded_settings(folder / CONFIG)
 
 
 def has_trained(folder: Path) -> bool:

@@ -19,7 +19,7 @@ Contents. For the algorithm alone, read 3 to 5, and 7.
     6. A trained policy's latents        mean_latents, at_latents, infer_latents
     7. Training loop                     train
     8. Aids, which can be deleted whole  AidedExplorer, AidedLearner
-       Plumbing
+       Plumbing                          settings, simulator, evaluation, run folder, Run
 """
 
 import copy
@@ -2607,7 +2607,7 @@ def recorded_settings(path: Path) -> Json:
         raise Refusal(f"{path} is of an earlier release, and lacks some of today's settings or has others; {remedy}")
     try:
         settings = {name: config[name] for name in config if name in Args.model_fields or name in foreign_options(config)}
-        return checked(settings, path)
+        return {**dict(Args()), **checked(settings, path)}  # a setting that was added since has its default, in any preset
     except Refusal as refusal:
         remedy = f"A run with an option that this script lacks still scores, but it trains on under {own_script(path.parent)}"
         raise Refusal(f"{refusal}\n{remedy}") from None
@@ -2615,7 +2615,7 @@ def recorded_settings(path: Path) -> Json:
 
 def own_settings(folder: Path) -> Json:
     """Every setting of the run in `folder`."""
-    return {**dict(Args()), **recorded_settings(folder / CONFIG)}
+    return recorded_settings(folder / CONFIG)
 
 
 def has_trained(folder: Path) -> bool:

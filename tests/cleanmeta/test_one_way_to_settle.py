@@ -5,7 +5,7 @@ import random
 import shutil
 
 import pytest
-from helpers import ROOT, UNSCORED, call, cw, every_script, read_config, sac, train_with
+from helpers import ROOT, UNSCORED, call, cw, every_script, read_config, rl2, sac, train_with
 
 from benchmark import upgrade
 
@@ -103,6 +103,15 @@ def test_a_real_runs_config_file_and_folder_give_its_settings_back(script, tmp_p
     recorded = {name: value for name, value in read_config(tmp_path).items() if name not in ("config", "run_dir", "run")}
     for flags in (["--config", str(tmp_path / "config.json")], ["--run-dir", str(tmp_path)]):
         assert script.parse_args(flags).model_dump(mode="json", exclude={"config", "run_dir"}) == recorded
+
+
+def test_a_setting_that_a_run_did_not_yet_have_is_not_taken_from_todays_preset(monkeypatch):
+    run = ROOT / "tests/released/3ff24a3/rl2_transformer_ml"
+    preset_settings = rl2.preset_settings
+    monkeypatch.setattr(rl2, "preset_settings", lambda *given: preset_settings(*given) | {"scale_rewards": True})
+    assert rl2.parse_args([]).scale_rewards
+    assert not rl2.parse_args(["--config", str(run / "config.json")]).scale_rewards
+    assert not rl2.parse_args(["--run-dir", str(run)]).scale_rewards
 
 
 @every_script

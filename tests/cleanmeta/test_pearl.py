@@ -158,6 +158,23 @@ def test_n_step_windows_stop_with_their_episode_and_only_a_termination_stops_boo
     assert rows.unique(dim=0).tolist() == [[0, 20, 0.25, 2], [1, 35, 0.25 * goes_on, 3], [2, 30, 0.5 * goes_on, 3]]
 
 
+@pytest.mark.parametrize("terminated", [0, 1])
+def test_each_tasks_rewards_are_scaled_by_its_own_largest_return(terminated):
+    args = small(n_step=1, gamma=0.5)
+    visits = made_up_visits(args, pairs=[0, 1], terminated=terminated)
+    visits.reward[0] = 10
+    visits.reward[1] = 100
+    visits.reward[1, 1] = 400  # in the episode under the posterior
+    replay = pearl.Replay(args, CPU)
+    replay.store(visits)
+    replay.store(made_up_visits(args, pairs=[2], first_number=3)._replace(reward=torch.zeros(1, 2, 4)))  # a worse visit
+    context, batch = replay.sample()
+    horizon = 1 + 0.5 + 0.25 + 0.125 if terminated else 2
+    assert batch.reward[batch.task == 0].unique().tolist() == pytest.approx([0, 9 / horizon])
+    assert batch.reward[batch.task == 1].unique().tolist() == pytest.approx([9 / horizon / 4, 9 / horizon])
+    assert context.reward.unique().tolist() == [0, 10, 100]
+
+
 def test_the_losses_by_hand():
     def actor(obs, z):
         return torch.zeros(1, 1, 4), torch.full((1, 1), -2.0)

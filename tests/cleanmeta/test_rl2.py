@@ -518,3 +518,26 @@ def test_cuda_trains_resumes_and_loads_on_the_cpu(tmp_path, flags):
     train_meta_rl(tmp_path, "--device", "cuda", *flags.split())
     assert train_meta_rl(tmp_path, "--device", "cuda", "--total-timesteps", 768, *flags.split())["env_steps"] == 768
     assert np.isfinite(rl2.load_agent(tmp_path).eval_action(np.zeros((3, 39)))).all()
+
+
+def sampled_rewards(reward_by_task, **settings):
+    """What the critics learn from, if each task always gives the same reward."""
+    replay = rl2.Replay(small("plain", gammas=(0.9,), batch_size=100, **settings), CPU)
+    trials = replay.blank_trials(len(reward_by_task))
+    trials.reward[:] = torch.tensor(reward_by_task)[:, None]
+    trials.task[:] = torch.arange(len(reward_by_task))
+    replay.store(trials)
+    replay.plan(np.ones(len(reward_by_task)))
+    batch = replay.sample()
+    return [batch.reward[batch.task == task].unique().item() for task in range(len(reward_by_task))]
+
+
+def test_scaling_lifts_each_tasks_rewards_to_the_top_of_their_range_but_not_the_faintest():
+    rewards = [10, 2, 0.6, 0.01, 0]
+    assert sampled_rewards(rewards, scale_rewards=False) == pytest.approx(rewards)
+    assert sampled_rewards(rewards, scale_rewards=True) == pytest.approx([10, 10, 10, 0.2, 0], rel=1e-4)
+
+
+def test_scaling_keeps_negative_rewards_within_their_range():
+    scaled = sampled_rewards([10, -1, 1], scale_rewards=True, reward_range=(-4, 10))
+    assert scaled == pytest.approx([10, -4, 4], rel=1e-4)

@@ -425,6 +425,30 @@ def test_a_run_resumes_exactly_whatever_its_workers_and_evaluations(tmp_path, mo
     assert learned(tmp_path / "a") == learned(tmp_path / "b")
 
 
+def test_the_reward_scales_survive_resuming_and_pass_to_a_warm_start(tmp_path):
+    train_meta_rl(tmp_path / "a", *UNSCORED, "--scale-rewards", "--total-timesteps", 192)
+    for name in "ab":
+        train_meta_rl(tmp_path / name, *UNSCORED, "--scale-rewards")
+    train_meta_rl(tmp_path / "unscaled", *UNSCORED)
+    assert learned(tmp_path / "a") == learned(tmp_path / "b")
+    assert learned(tmp_path / "a")["learner"] != learned(tmp_path / "unscaled")["learner"]
+
+    parent = torch.load(tmp_path / "a/policy.pt")
+    parent["tasks"]["best_return"][:] = 1000
+    torch.save(parent, tmp_path / "a/policy.pt")
+    train_meta_rl(tmp_path / "child", *UNSCORED, *ONE_ROUND, "--init-from", tmp_path / "a")
+    assert torch.load(tmp_path / "child/policy.pt")["tasks"]["best_return"].tolist() == [1000, 1000]
+
+
+def test_finetuning_scales_a_trials_rewards_as_training_would(tmp_path):
+    train_meta_rl(tmp_path, *UNSCORED, *ONE_ROUND, "--scale-rewards", "--log-rewards", 0)
+    agent = quick_agent(tmp_path, finetune=True)
+    ends = np.repeat(np.arange(7)[:, None] == 5, 2, axis=1)
+    play(agent, np.zeros((7, 2, 39)), np.tile([0.5, 4], (7, 1)), ends)
+    for tuner in agent.tuners:
+        assert tuner.sample().reward.unique().tolist() == pytest.approx([10], rel=1e-4)
+
+
 @pytest.mark.parametrize(
     "flags",
     [

@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import TINY_RUNS, cw, pebble, read_evals, rl2, variants
+from helpers import TINY_RUNS, cw, pearl, pebble, read_evals, rl2, variants
 from released.archive import import_released
 
 RELEASE = "3ff24a3"
@@ -18,6 +18,8 @@ METHODS = {
     cw: ["--method finetune", "--method l2", "--method ewc", "--method packnet", "--method replay"],
     rl2: ["--traj-encoder rnn", "--traj-encoder mamba", "--traj-encoder ff"],
 }
+# The changelog's upgrade steps for the presets that have changed since. Their runs were trained again.
+EARLIER_DEFAULTS = {(pearl, "plain"): "--reward-scale 0.01"}
 
 
 def case(script, flags, *marks):
@@ -29,7 +31,7 @@ def cases():
         if script is pebble:  # that release did not have it
             continue
         for preset in get_args(script.Args.model_fields["preset"].annotation):
-            yield case(script, f"--preset {preset}")
+            yield case(script, f"--preset {preset} {EARLIER_DEFAULTS.get((script, preset), '')}".strip())
         for flags in METHODS.get(script, []):
             yield case(script, flags, pytest.mark.slow)
 
