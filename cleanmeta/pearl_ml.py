@@ -173,7 +173,7 @@ class Args(Settings):
     # --- end ---
 
     # Data
-    prior_episodes: Few = 1  # episodes on each goal with z from the prior; only these serve as context
+    prior_episodes: Few = 2  # episodes on each goal with z from the prior; only these serve as context
     posterior_episodes: Few = 1  # episodes on it after those, with z from the posterior
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
@@ -194,12 +194,12 @@ class Args(Settings):
     # Updates
     pairs_per_batch: Many = 20  # pairs of a task and a goal in a batch, each with its own z
     batch_size: Annotated[Count, Field(le=10_000)] = 16  # transitions of each pair to learn from
-    context_size: Annotated[Count, Field(le=10_000)] = 32  # transitions of each pair's latest visit to infer z from
+    context_size: Annotated[Count, Field(le=10_000)] = 64  # transitions of each pair's latest visit to infer z from
     reward_scale: Positive | Literal["per-task"] = "per-task"  # a factor on the critics' rewards, or one for each task
-    kl_weight: NonNegative = 1e-4  # the weight of the mean KL divergence from a pair's posterior to the prior
-    gamma: Discount = 0.99  # the discount per environment step
+    kl_weight: NonNegative = 3e-4  # the weight of the mean KL divergence from a pair's posterior to the prior
+    gamma: Discount = 0.97  # the discount per environment step
     n_step: Horizon = 5  # actions between a state and the one that its target bootstraps from
-    steps_per_update: Annotated[float, Field(ge=1e-3)] = 40.0  # environment steps for each update of critics and encoder
+    steps_per_update: Annotated[float, Field(ge=1e-3)] = 30.0  # environment steps for each update of critics and encoder
     policy_frequency: Count = 2  # such updates for each update of the actor, the temperatures and the target critics
     tau: Fraction = 0.02  # how far the target critics move at each of their updates
     learning_rate: Positive = 1e-3  # Adam's learning rate
@@ -229,11 +229,16 @@ NETWORK_SETTINGS = [
 
 FAST_PRESET = {
     "episode_length": 150,
+    "prior_episodes": 1,
     "features": "relative",
     "whiten": False,
     "action_repeat": 3,
+    "context_size": 32,
     "reward_scale": 0.01,
+    "kl_weight": 1e-4,
+    "gamma": 0.99,
     "n_step": 2,
+    "steps_per_update": 40.0,
 }
 FAST_PRESET_FOR_ONE_TASK = {
     **FAST_PRESET,
@@ -252,7 +257,6 @@ FAST_PRESET_FOR_ONE_TASK = {
 }
 REFERENCE_PRESET = {  # garage's PEARL
     "final_eval_goals": 40,
-    "prior_episodes": 2,
     "posterior_episodes": 2,
     "whiten": False,
     "buffer_size": 10_000_000,
@@ -264,9 +268,9 @@ REFERENCE_PRESET = {  # garage's PEARL
     "num_critics": 2,
     "pairs_per_batch": 16,
     "batch_size": 256,
-    "context_size": 64,
     "reward_scale": 10.0,
     "kl_weight": 1.6,
+    "gamma": 0.99,
     "n_step": 1,
     "steps_per_update": 7.5,
     "policy_frequency": 1,

@@ -9,7 +9,7 @@ from metaworld.evaluation import Timestep
 from torch._subclasses.fake_tensor import FakeTensorMode
 
 CPU = torch.device("cpu")
-SIZES = dict(episode_length=4, buffer_size=48, encoder_width=8, actor_width=8, critic_width=8, whiten=False)
+SIZES = dict(episode_length=4, prior_episodes=1, buffer_size=48, encoder_width=8, actor_width=8, critic_width=8, whiten=False)
 BATCHES = dict(pairs_per_batch=40, batch_size=30, context_size=20, policy_frequency=1)
 
 

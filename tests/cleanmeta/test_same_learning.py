@@ -19,7 +19,7 @@ METHODS = {
     rl2: ["--traj-encoder rnn", "--traj-encoder mamba", "--traj-encoder ff"],
 }
 # The changelog's upgrade steps for the presets that have changed since. Their runs were trained again.
-EARLIER_DEFAULTS = {(pearl, "plain"): "--reward-scale 0.01"}
+EARLIER_DEFAULTS = {(pearl, "plain"): "--reward-scale 0.01 --context-size 32 --kl-weight 1e-4 --gamma 0.99"}
 
 
 def case(script, flags, *marks):
