@@ -14,11 +14,15 @@ RL2 = "rl2_transformer_ml"
 # The folders in benchmark/results/ that have scores under the official protocol, with their methods.
 OFFICIAL = {
     "ml1": {
-        f"{RL2}/ml1-push-v3": "RL² on push",
         f"{RL2}/ml1-reach-v3": "RL²",
         f"{RL2}/ff/ml1-reach-v3": "RL², feed-forward",
         "pearl_ml/ml1-reach-v3": "PEARL",
         "maml_trpo_ml/ml1-reach-v3": "MAML",
+        f"{RL2}/ml1-push-v3": "RL²",
+        "pearl_ml/ml1-push-v3": "PEARL",
+        "maml_trpo_ml/ml1-push-v3": "MAML",
+        f"{RL2}/ml1-pick-place-v3": "RL²",
+        "pearl_ml/ml1-pick-place-v3": "PEARL",
     },
     "ml10": {
         f"{RL2}/ml10": "RL²",
@@ -53,6 +57,7 @@ RL2_VARIANTS = [
     Variant("ML1 reach", "summary", "summary/ml1-reach-v3"),
     Variant("ML1 reach", "summary, no action or reward", "summary-hide-rl2s/ml1-reach-v3"),
     Variant("ML1 push", "default", "ml1-push-v3"),
+    Variant("ML1 pick-place", "default", "ml1-pick-place-v3"),
     Variant("ML10", "default", "ml10"),
     Variant("ML10", "feed-forward", "ff/ml10"),
     Variant("ML10", "summary", "summary/ml10"),
@@ -72,10 +77,12 @@ def official_score(split: Group, agent: str) -> Cell:
 def official_table(benchmark: str) -> Table:
     """A row for each seed, since there are too few for intervals and a control may be missing for one of them."""
     scores_header = ["Train (%)", "Train control", "Test (%)", "Test control"]
-    table = Table(["Method", "Preset", "Seed", *scores_header, *COST_COLUMNS], [])
+    task_header = ["Task"] if benchmark == "ml1" else []
+    table = Table([*task_header, "Method", "Preset", "Seed", *scores_header, *COST_COLUMNS], [])
     for folder, method in OFFICIAL[benchmark].items():
         for seed in each_seed(load(folder)):
-            row: list[Cell] = [method, seed.config.preset, seed.config.seed]
+            row: list[Cell] = [seed.tasks[0].removesuffix("-v3")] if task_header else []
+            row += [method, seed.config.preset, seed.config.seed]
             for split in seed.parts():
                 row.append(official_score(split, "adapted"))
                 row.append(official_score(split, "no adaptation"))

@@ -7,7 +7,7 @@ import shutil
 import metaworld
 import numpy as np
 import pytest
-from helpers import call
+from helpers import ROOT, call
 
 from benchmark.baselines import LONGER_BASELINES, SAC_BASELINES
 from benchmark.common.runs import FREE_SETTINGS, RESULT_SETTINGS
@@ -21,7 +21,22 @@ from tools.speed_tables import measurements, speed_tables
 
 BASELINES = SAC_BASELINES + LONGER_BASELINES
 RUNS = sorted(RESULTS.glob("*/m[tl]*/seed*"))
-DOCUMENTED_FLAGS = {"ml45-train": ["--total-timesteps", "1500000", "--final-eval-goals", "10"]}
+PEARL_FLAGS = (
+    "--total-timesteps 6e5 --episode-length 100 --gamma 0.95 --n-step 2 --reward-scale per-task --kl-weight 1e-3 "
+    "--prior-episodes 3"
+)
+MAML_FLAGS = (
+    "--total-timesteps 1.5e6 --episode-length 100 --envs-per-task 10 --adapt-episodes 5 --outer-episodes 5 --inner-lr 0.1 "
+    "--baseline-ridge 0.1"
+)
+DOCUMENTED_FLAGS = {
+    ("mtsac_mt", "ml45-train"): "--total-timesteps 1500000 --final-eval-goals 10",
+    ("rl2_transformer_ml", "ml1-pick-place-v3"): "--total-timesteps 6e5",
+    ("pearl_ml", "ml1-push-v3"): PEARL_FLAGS,
+    ("pearl_ml", "ml1-pick-place-v3"): PEARL_FLAGS,
+    ("maml_trpo_ml", "ml1-push-v3"): MAML_FLAGS,
+    ("maml_trpo_ml", "ml1-pick-place-v3"): MAML_FLAGS,
+}
 MULTI_TASK = [(each.script, each.folder) for each in BASELINES] + [("mtsac_mt", "mt10"), ("te_ppo_mt50", "mt10")]
 
 
@@ -108,10 +123,22 @@ def test_no_table_can_lose_a_seed_that_has_other_settings(tmp_path, monkeypatch)
 def test_committed_runs_have_todays_defaults(run):
     script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
     flags = ["--benchmark", run.parent.name.removeprefix("ml1-"), "--seed", run.name.removeprefix("seed")]
-    flags += ["--preset", "fast", *DOCUMENTED_FLAGS.get(run.parent.name, [])]
+    flags += ["--preset", "fast", *DOCUMENTED_FLAGS.get(run.parts[-3:-1], "").split()]
     default = vars(script.parse_args(flags))
     committed = vars(script.parse_args(["--config", str(run / "config.json")]))
     assert {name for name in default if default[name] != committed[name]} <= FREE_SETTINGS - RESULT_SETTINGS
+
+
+def test_the_results_page_has_the_flags_by_which_runs_depart():
+    words = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("\\\n", "").split()
+    assert [flags for flags in DOCUMENTED_FLAGS.values() if flags not in " ".join(words)] == []
+
+
+@pytest.mark.parametrize("run", sorted(RESULTS.glob("*/plain-ml10/seed*")), ids=lambda run: "-".join(run.parts[-3:]))
+def test_committed_plain_meta_rl_runs_have_todays_preset(run):
+    script = importlib.import_module(f"cleanmeta.{run.parts[-3]}")
+    committed = script.parse_args(["--config", str(run / "config.json")])
+    assert script.departures(committed, script.FREE_SETTINGS - script.RESULT_SETTINGS) == {}
 
 
 @pytest.mark.parametrize("run", sorted(RESULTS.glob("sac_cw/cw*/*/seed*")), ids=lambda run: "-".join(run.parts[-3:]))
@@ -161,6 +188,8 @@ def test_a_committed_policy_still_opens_the_window_in_stock_metaworld(unseen_win
         ("pebble_mt1/sweep-into-v3/rune", ["--goals", 10], 0.7),
         ("sac_cw/cw10/clonex", ["--goals", 2], 0.85),
         ("rl2_transformer_ml/ml1-reach-v3", ["--goals", 10, "--split", "test"], 0.7),
+        ("rl2_transformer_ml/ml1-pick-place-v3", ["--goals", 10, "--split", "test"], 0.5),
+        ("pearl_ml/ml1-push-v3", ["--goals", 4, "--split", "test"], 0.75),
         ("maml_trpo_ml/ml1-reach-v3", ["--goals", 4, "--split", "train"], 0.75),
     ],
 )
