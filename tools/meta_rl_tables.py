@@ -23,6 +23,7 @@ OFFICIAL = {
         "maml_trpo_ml/ml1-push-v3": "MAML",
         f"{RL2}/ml1-pick-place-v3": "RL²",
         "pearl_ml/ml1-pick-place-v3": "PEARL",
+        "maml_trpo_ml/ml1-pick-place-v3": "MAML",
     },
     "ml10": {
         f"{RL2}/ml10": "RL²",

@@ -121,9 +121,10 @@ def test_a_run_of_the_latest_release_scores_as_it_did_and_is_left_as_it_is(tmp_p
     scores = json.loads((tmp_path / "scores.json").read_bytes())
     result = read_result(folder)
     expected = {"policy train": result["train"], "policy test": result["test"]} if "test" in result else {"policy": result}
+    drift = 0 if mujoco.__version__ == config["run"]["versions"]["mujoco"] else 0.02  # versions simulate a little differently
     for label, recorded in expected.items():
         assert scores[label]["by_task"] == recorded["by_task"]
-        assert scores[label]["return_by_task"] == pytest.approx(recorded["return_by_task"], abs=0.011)  # they are rounded
+        assert scores[label]["return_by_task"] == pytest.approx(recorded["return_by_task"], rel=drift, abs=0.011)  # rounded
     assert call(upgrade, folder) == 0
     assert before.items() <= contents(folder).items()
 

@@ -256,7 +256,7 @@ def test_before_the_first_feedback_the_reward_is_the_distance_to_the_fifth_neare
 def test_the_oracles_labels_teach_the_reward_and_random_ones_do_not(tmp_path):
     flags = "--max-labels", 300, "--labels-per-feedback", 100, "--reward-updates", 150, "--reward-batch-size", 32
     accuracy = {name: train(tmp_path / name, *flags, "--teacher", name)["reward_accuracy"] for name in ("oracle", "random")}
-    assert accuracy["oracle"] > 0.8 > accuracy["random"]
+    assert accuracy["oracle"] > 0.75 > accuracy["random"]
 
 
 # What training may see

@@ -129,6 +129,12 @@ def test_committed_runs_have_todays_defaults(run):
     assert {name for name in default if default[name] != committed[name]} <= FREE_SETTINGS - RESULT_SETTINGS
 
 
+def test_the_config_of_every_committed_run_can_train_it_again():
+    for config in RESULTS.rglob("config.json"):
+        script = importlib.import_module(f"cleanmeta.{config.relative_to(RESULTS).parts[0]}")
+        assert script.parse_args(["--config", str(config)]).seed == json.loads(config.read_bytes())["seed"]
+
+
 def test_the_results_page_has_the_flags_by_which_runs_depart():
     words = (ROOT / "docs/results.md").read_text(encoding="utf-8").replace("\\\n", "").split()
     assert [flags for flags in DOCUMENTED_FLAGS.values() if flags not in " ".join(words)] == []
