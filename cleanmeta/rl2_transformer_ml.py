@@ -14,7 +14,7 @@ RL² trains a GRU on-policy. The learner here is that of AMAGO (Grigsby et al., 
 Contents. For the algorithm alone, read 2, TrialAttentionLayer in 3, 4 to 6, and 8.
 
     1. Settings and presets              Args, preset_settings
-    2. The problem and its tokens        make_env, training_env, extract_features, Tokenizer
+    2. The problem and its tokens        make_env, training_env, extract_features, Whitening, Tokenizer
     3. Sequence models                   a feed-forward control, a GRU, Mamba and two transformers
     4. Actor and critics                 Actor, Critics
     5. Replay buffer                     RewardScaler, Replay
@@ -188,12 +188,14 @@ class Args(Settings):
     buffer_size: Count = 4_000_000  # the replay buffer's room, in steps; a trial that ends early takes that of a whole one
 
     # Networks
+    whiten: bool = False  # also give the networks the features decorrelated, by the statistics of all that was collected
     traj_encoder: Literal["transformer", "rnn", "mamba", "ff"] = "transformer"  # the sequence model
     context: Literal["trial", "window"] = "trial"  # the transformer attends to the whole trial, or to --max-seq-len tokens
     max_seq_len: Annotated[Count, Field(le=32_000)] = 4  # actions in a window, which is one sequence of a batch
     memory_size: Width = 64  # the sequence model's width
     memory_layers: Few = 1  # the sequence model's layers
     attention_heads: Few = 8  # heads in each attention layer
+    recall_stride: Horizon = 1  # with --context trial, the heads that recall see one in this many tokens
     token_layers: Annotated[tuple[Width, ...], Field(max_length=64)] = ()  # widths of the token encoder's hidden layers
     actor_width: Width = 128  # units in each of the actor's two hidden layers
     critic_width: Width = 256  # units in each of a critic's two hidden layers
@@ -240,6 +242,7 @@ METHOD_SETTINGS: list[str] = []
 # Settings that shape the saved policy. A warm start keeps them.
 NETWORK_SETTINGS = [
     "features",
+    "whiten",
     "summary",
     "hide_rl2s",
     "show_goal",
@@ -250,6 +253,7 @@ NETWORK_SETTINGS = [
     "memory_size",
     "memory_layers",
     "attention_heads",
+    "recall_stride",
     "token_layers",
     "gammas",
     "actor_width",
@@ -309,19 +313,22 @@ def plain_preset(num_tasks: int) -> Json:
     """The benchmark's own environment and evaluation, with a learner sized for a CPU."""
     return {
         **NO_AIDS,
-        "total_timesteps": 5_000_000,
+        "total_timesteps": 4_000_000,
         "envs_per_task": math.ceil(20 / num_tasks),
         "protocol": "official",
-        "eval_every": 2_500_000,
+        "eval_every": 2_000_000,
         "eval_goals": 1,
         "final_eval_goals": 10,
         "k": 2,
-        "attention_heads": 2,
+        "whiten": True,
+        "attention_heads": 4,
+        "recall_stride": 8,
         "max_seq_len": 8,
-        "bins": "log",
-        "gammas": (0.98,),
-        "n_step": 4,
-        "batch_size": 30,
+        "gammas": (0.95,),
+        "n_step": 8,
+        "scale_rewards": True,
+        "batch_size": 32,
+        "steps_per_update": 30,
     }
 
 
@@ -428,6 +435,42 @@ def extract_features(obs: ndarray, kind: str) -> ndarray:
 def count_features(args: Args) -> int:
     blank_obs = np.zeros((1, observation_size(args)))
     return extract_features(blank_obs, args.features).shape[1]
+
+
+# --- shared: whitening ---
+class Whitening(nn.Module):
+    """ZCA whitening by running statistics. It brings out the small difference between an observation's two frames.
+
+    The output is twice as wide as the input: the whitened features z, and a close-up of them, tanh(3z).
+    """
+
+    def __init__(self, size: int) -> None:
+        super().__init__()
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.float64))
+        self.moments = nn.Buffer(torch.zeros(size + 1, size, dtype=torch.float64))  # E[xxᵀ], then a last row of E[x]
+        self.mean = nn.Buffer(torch.zeros(size))
+        self.matrix = nn.Buffer(torch.eye(size))
+
+    def track(self, features: Tensor) -> None:
+        """Adds (..., features) to the statistics, and recomputes the whitening matrix."""
+        rows = features.flatten(0, -2).to(self.moments)
+        rows_and_ones = F.pad(rows, (0, 1), value=1)
+        new_moments = rows_and_ones.T @ rows / len(rows)
+        self.count.add_(len(rows))
+        self.moments.lerp_(new_moments, len(rows) / self.count)
+
+        mean = self.moments[-1]
+        covariance = self.moments[:-1] - mean.outer(mean)
+        variances, axes = torch.linalg.eigh(covariance)
+        matrix = (axes * (variances + 1e-6).rsqrt()) @ axes.T  # some features never vary
+        self.mean.copy_(mean)
+        self.matrix.copy_(F.hardshrink(matrix, 1e-4))  # tiny entries would cause slow denormal numbers
+
+    def forward(self, features: Tensor) -> Tensor:
+        device_type = "cuda" if features.is_cuda else "cpu"
+        with torch.autocast(device_type, enabled=False):  # bfloat16 would lose the difference between the frames
+            white = ((features - self.mean) @ self.matrix).clamp(-5, 5)
+        return torch.cat([white, (3 * white).tanh()], dim=-1)
 
 
 # --- end ---
@@ -673,8 +716,16 @@ class AttentionLayer(nn.Module):
 class Context(NamedTuple):
     """For --context trial: the trial that each window is from."""
 
-    trial: Tensor  # (batch, length, token)
+    trials: Tensor  # (trials, length, token) all of them, since copying whole trials is slow
+    slot: Tensor  # (batch, 1) which trial
     position: Tensor  # (batch, steps) of the window's tokens in it
+
+
+class Keys(NamedTuple):
+    """Some tokens of a trial, for a head to attend to."""
+
+    tokens: Tensor  # (batch, keys, token)
+    position: Tensor  # (batch or 1, keys) in the trial
 
 
 RECENT_TOKENS = 8  # that the heads for the near past see
@@ -716,37 +767,33 @@ class TrialAttentionLayer(nn.Module):
         self.unrewarded_flags = nn.Buffer(torch.tensor(flag_columns), persistent=False)
         self.memory_shape = ()  # the model keeps the trial for all its layers
 
-    def look_back(self, query: Tensor, context: Context) -> Tensor:
+    def look_back(self, query: Tensor, position: Tensor, keys: Keys) -> Tensor:
         """Each head has its own linear penalty on distance, as in ALiBi."""
-        trial, position = context
-        offsets = torch.arange(1 - RECENT_TOKENS, position.shape[1], device=trial.device)
-        key_position = position[:, :1] + offsets  # (batch, keys)
-        batch_index = torch.arange(len(trial), device=trial.device)[:, None]
-        recent = trial[batch_index, key_position.clamp(0, trial.shape[1] - 1)]
-        distance = (position[:, :, None] - key_position[:, None])[:, :, None]  # (batch, steps, 1, keys)
-        is_before_trial = (key_position < 0)[:, None, None]
+        distance = (position[:, :, None] - keys.position[:, None])[:, :, None]  # (batch, steps, 1, keys)
+        is_before_trial = (keys.position < 0)[:, None, None]
         is_hidden = (distance < 0) | (distance >= RECENT_TOKENS) | is_before_trial
         bias = (-self.slopes[:, None] * distance).masked_fill(is_hidden, -math.inf)
-        return attend(query, recent, bias)
+        return attend(query, keys.tokens, bias)
 
-    def recall(self, query: Tensor, context: Context) -> Tensor:
+    def recall(self, query: Tensor, position: Tensor, keys: Keys) -> Tensor:
         """Distance plays no part. Tokens that came with no reward count only while there are no others."""
-        trial, position = context
-        sharpness = (position + 2).to(trial.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
+        sharpness = (position + 2).to(query.dtype).log() / math.log(100)  # so that a longer trial does not blur the softmax
         query = (query + self.log_greed.exp()[:, None] * self.reward_axis) * sharpness[:, :, None, None]
-        unrewarded = (trial[..., self.unrewarded_flags] > 0).sum(dim=-1)  # standardising keeps a set flag above 0
-        is_future = torch.arange(trial.shape[1], device=trial.device) > position[:, :, None]  # (batch, steps, keys)
+        unrewarded = (keys.tokens[..., self.unrewarded_flags] > 0).sum(dim=-1)  # standardising keeps a set flag above 0
+        is_future = keys.position[:, None] > position[:, :, None]  # (batch, steps, keys)
         bias = torch.where(is_future, -math.inf, -UNREWARDED_PENALTY * unrewarded[:, None])
-        return attend(query, trial, bias[:, :, None])
+        return attend(query, keys.tokens, bias[:, :, None])
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        token_size = context.trial.shape[-1]
+    def forward(self, x: Tensor, position: Tensor, recent: Keys, recalled: Keys) -> Tensor:
+        token_size = recent.tokens.shape[-1]
         query = self.query(x).unflatten(-1, (-1, token_size))  # (batch, steps, heads, token)
-        query = query.to(context.trial.dtype) / math.sqrt(token_size)
+        query = query.to(recent.tokens.dtype) / math.sqrt(token_size)
         near_query, recalling_query = query.split([self.near_heads, self.recalling_heads], dim=2)
         device_type = "cuda" if x.is_cuda else "cpu"
         with torch.autocast(device_type, enabled=False):  # bfloat16 cannot tell close rewards apart
-            mixed = torch.cat([self.look_back(near_query, context), self.recall(recalling_query, context)], dim=2)
+            near = self.look_back(near_query, position, recent)
+            far = self.recall(recalling_query, position, recalled)
+        mixed = torch.cat([near, far], dim=2)
         return self.feed_forward(x + self.output(mixed.flatten(2)))
 
 
@@ -755,14 +802,17 @@ LEAST_STD = 0.01  # a column of the tokens that varies less is not scaled
 
 
 class SequenceModel(nn.Module):
-    """Tokens to states, which the actor and the critics share. A state is the last layer's output beside the token itself."""
+    """Tokens to states, which the actor and the critics share. A state is the last layer's output beside its inputs."""
 
     def __init__(self, layer_class: Callable[[Args], nn.Module], args: Args) -> None:
         super().__init__()
         self.token_size = token_layout(args).size
-        self.state_size = args.memory_size + self.token_size
+        self.num_features = count_features(args)  # they open a token
+        self.input_size = self.token_size + 2 * self.num_features if args.whiten else self.token_size
+        self.state_size = args.memory_size + self.input_size
         self.standardises = args.features == "raw"
-        self.embed = mlp(self.token_size, args.token_layers, args.memory_size)
+        self.whitening = Whitening(self.num_features) if args.whiten else None
+        self.embed = mlp(self.input_size, args.token_layers, args.memory_size)
         self.norm = nn.LayerNorm(args.memory_size)
         self.layers: Any = nn.ModuleList(layer_class(args) for _ in range(args.memory_layers))
         self.moments = nn.Buffer(torch.ones(3, self.token_size))  # of the tokens: the mean, the mean square and the count
@@ -776,38 +826,65 @@ class SequenceModel(nn.Module):
         return memory
 
     def track(self, tokens: Tensor) -> None:
-        """Adds new tokens (count, token) to the statistics that standardise raw features."""
+        """Adds new tokens (count, token) to the statistics that standardise and whiten them."""
         new_moments = torch.stack([tokens.mean(dim=0), tokens.square().mean(dim=0)])
         self.moments[2] += len(tokens)
         self.moments[:2].lerp_(new_moments, len(tokens) / self.moments[2])
+        if self.whitening is not None:
+            self.whitening.track(tokens[:, : self.num_features])
 
     def scaled(self, tokens: Tensor) -> Tensor:
         if not self.standardises:
             return tokens
         mean, mean_square, _ = self.moments
         std = (mean_square - mean.square()).clamp(min=0).sqrt()
-        return (tokens - mean) / std.masked_fill(std <= LEAST_STD, 1)
+        centred = tokens - mean
+        return centred.div_(std.masked_fill(std <= LEAST_STD, 1))  # in place, since whole trials are large
+
+    def inputs(self, tokens: Tensor) -> Tensor:
+        """The standardised tokens, and with --whiten their whitened features too."""
+        if self.whitening is None:
+            return self.scaled(tokens)
+        return torch.cat([self.scaled(tokens), self.whitening(tokens[..., : self.num_features])], dim=-1)
 
     def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
-        tokens = self.scaled(tokens)
-        x = self.embed(tokens)
+        inputs = self.inputs(tokens)
+        x = self.embed(inputs)
         for layer in self.layers:
             x = layer(x)
-        return torch.cat([self.norm(x), tokens], dim=-1)
+        return torch.cat([self.norm(x), inputs], dim=-1)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        tokens = self.scaled(tokens)
-        x = self.embed(tokens)
+        inputs = self.inputs(tokens)
+        x = self.embed(inputs)
         for layer, layer_memory in zip(self.layers, memory.unbind(dim=1), strict=True):
             x = layer.step(x, layer_memory, count)
-        return torch.cat([self.norm(x), tokens], dim=-1)
+        return torch.cat([self.norm(x), inputs], dim=-1)
 
 
 SPARE_TOKENS = 100  # so that a memory that grows is seldom copied
 
 
+def keys_at(context: Context, position: Tensor) -> Keys:
+    """The tokens at `position` (batch or 1, keys) of each window's trial."""
+    length = context.trials.shape[1]
+    rows = context.slot * length + position.clamp(0, length - 1)
+    tokens = context.trials.flatten(0, 1).index_select(0, rows.flatten())
+    return Keys(tokens.unflatten(0, rows.shape), position)
+
+
+def recent_keys(context: Context) -> Keys:
+    """A window's own tokens, and the few before it."""
+    offsets = torch.arange(1 - RECENT_TOKENS, context.position.shape[1], device=context.position.device)
+    return keys_at(context, context.position[:, :1] + offsets)
+
+
 class TrialTransformer(SequenceModel):
     """Attends to the whole trial so far, in learning as in acting. Its memory is the trial's standardised tokens."""
+
+    def __init__(self, args: Args) -> None:
+        super().__init__(TrialAttentionLayer, args)
+        self.recall_stride = args.recall_stride
 
     def blank_memory(self, num_trials: int) -> Tensor:
         return self.moments.new_zeros(num_trials, 0, self.token_size)
@@ -820,20 +897,31 @@ class TrialTransformer(SequenceModel):
 
     def forward(self, tokens: Tensor, context: Context | None = None) -> Tensor:
         assert context is not None
-        return self.states(self.scaled(tokens), Context(self.scaled(context.trial), context.position))
+        recent = recent_keys(context)
+        recalled = keys_at(context, self.recalled_positions(context.trials.shape[1]))
+        recent = recent._replace(tokens=self.scaled(recent.tokens))
+        recalled = recalled._replace(tokens=self.scaled(recalled.tokens))
+        return self.states(tokens, context.position, recent, recalled)
 
     def step(self, tokens: Tensor, memory: Tensor, count: Tensor) -> Tensor:
-        tokens = self.scaled(tokens)
-        memory[torch.arange(len(tokens), device=tokens.device), count] = tokens
-        context = Context(trial=memory[:, : int(count.max()) + 1], position=count[:, None])
-        return self.states(tokens[:, None], context)[:, 0]
+        slot = torch.arange(len(tokens), device=tokens.device)
+        memory[slot, count] = self.scaled(tokens)
+        length = int(count.max()) + 1
+        recent = recent_keys(Context(memory, slot[:, None], count[:, None]))
+        recalled = Keys(memory[:, : length : self.recall_stride], self.recalled_positions(length))
+        return self.states(tokens[:, None], count[:, None], recent, recalled)[:, 0]
 
-    def states(self, tokens: Tensor, context: Context) -> Tensor:
-        """From tokens that are already standardised."""
-        x = self.embed(tokens)
+    def recalled_positions(self, length: int) -> Tensor:
+        """(1, keys). Neighbouring steps are much alike, so skipping some saves time and loses little."""
+        return torch.arange(0, length, self.recall_stride, device=self.moments.device)[None]
+
+    def states(self, tokens: Tensor, position: Tensor, recent: Keys, recalled: Keys) -> Tensor:
+        """The keys are already standardised."""
+        inputs = self.inputs(tokens)
+        x = self.embed(inputs)
         for layer in self.layers:
-            x = layer(x, context)
-        return torch.cat([self.norm(x), tokens], dim=-1)
+            x = layer(x, position, recent, recalled)
+        return torch.cat([self.norm(x), inputs], dim=-1)
 
 
 def attends_to_trial(args: Args) -> bool:
@@ -842,7 +930,7 @@ def attends_to_trial(args: Args) -> bool:
 
 def make_model(args: Args) -> SequenceModel:
     if attends_to_trial(args):
-        return TrialTransformer(TrialAttentionLayer, args)
+        return TrialTransformer(args)
     return SequenceModel(LAYERS[args.traj_encoder], args)
 
 
@@ -858,7 +946,8 @@ def check_model(args: Args) -> None:
         position = torch.arange(length).expand(2, -1)
         memory = model.with_room(model.blank_memory(2), length)
         stepped = [model.step(tokens[:, index], memory, position[:, index]) for index in range(length)]
-        if not torch.allclose(torch.stack(stepped, dim=1), model(tokens, Context(tokens, position))):
+        context = Context(tokens, torch.arange(2)[:, None], position)
+        if not torch.allclose(torch.stack(stepped, dim=1), model(tokens, context)):
             raise Refusal(f"`step` and `forward` of {type(model.layers[0]).__name__} disagree; make them give the same states")
 
 
@@ -1137,7 +1226,7 @@ class Replay(EpisodeStore[Trajectories]):
         reward = self.shape_rewards(stored.reward[slot, action_index])
         context = None
         if attends_to_trial(self.args):
-            context = Context(trial=stored.tokens.index_select(0, slot[:, 0]), position=token_index)
+            context = Context(stored.tokens, slot, position=token_index)
         return Batch(
             tokens=tokens,
             action=stored.action[slot, action_index],
@@ -2091,7 +2180,7 @@ class AidedAgent(Agent):
     def shifts(self, trials: ndarray, is_scored: bool) -> Tensor:
         """To add to the states. A scored episode tries nothing new."""
         shifts = self.retries.best_shift if is_scored else self.retries.shift
-        return F.pad(torch.from_numpy(shifts[trials]), (0, self.model.token_size))
+        return F.pad(torch.from_numpy(shifts[trials]), (0, self.model.input_size))
 
     def choose(self, trials: ndarray, state: Tensor, noise: Tensor, is_scored: bool) -> Tensor:
         return super().choose(trials, state + self.shifts(trials, is_scored), noise, is_scored)

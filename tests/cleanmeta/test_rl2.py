@@ -107,7 +107,7 @@ def random_model(rows, length, preset="fast", **changes):
 
 def full_pass(model, tokens):
     positions = torch.arange(tokens.shape[1]).expand(len(tokens), -1)
-    return model(tokens, rl2.Context(tokens, positions))
+    return model(tokens, rl2.Context(tokens, torch.arange(len(tokens))[:, None], positions))
 
 
 @pytest.mark.parametrize("changes", MODELS, ids=str)
@@ -163,13 +163,21 @@ def test_what_a_state_depends_on(changes, seen):
     assert tokens.grad[0].any(1).nonzero().flatten().tolist() == list(seen)
 
 
-@pytest.mark.parametrize("heads", [1, 8])
+def test_with_a_stride_a_state_depends_on_the_recent_tokens_and_on_every_nth():
+    model, tokens = random_model(1, 25, recall_stride=5)
+    model.layers[0].log_greed.data.zero_()
+    full_pass(model, tokens.requires_grad_())[0, 21, 0].backward()
+    assert tokens.grad[0].any(1).nonzero().flatten().tolist() == [0, 5, 10, *range(14, 22)]
+
+
+@pytest.mark.parametrize(("heads", "stride"), [(1, 1), (8, 1), (4, 3), (4, 500)])
 @torch.no_grad()
-def test_learning_gives_a_window_the_states_that_acting_gave(heads):
-    args = small(batch_size=50, attention_heads=heads)
+def test_learning_gives_a_window_the_states_that_acting_gave(heads, stride):
+    args = small(batch_size=50, attention_heads=heads, recall_stride=stride)
     learner = new_learner(args)
     batch = learner.sample()
-    trial, position = batch.context
+    trials, slot, position = batch.context
+    trial = trials[slot[:, 0]]
     memory = learner.model.with_room(learner.model.blank_memory(50), 13)
     acted = torch.stack([learner.model.step(trial[:, i], memory, torch.full((50,), i)) for i in range(13)], 1)
     assert position[:, 0].max() > rl2.RECENT_TOKENS
@@ -211,7 +219,7 @@ def test_recall_finds_the_best_reward_among_thirteen_episodes_and_skips_tokens_w
     trial[0, 5] = layer.reward_axis + torch.eye(45)[0]  # the best, marked by its first number
     trial[0, 900] = 2 * layer.reward_axis + torch.eye(45)[rl2.count_features(small()) if flag == "first" else -1]
     layer.output.register_forward_pre_hook(lambda module, inputs: recalled.append(inputs[0].view(8, 45)))
-    model(trial[:, -1:], rl2.Context(trial, torch.tensor([[length - 1]])))
+    model(trial[:, -1:], rl2.Context(trial, torch.tensor([[0]]), torch.tensor([[length - 1]])))
     assert recalled[0][-1, 0] > 0.99 and not recalled[0][:4, 0].any()
 
 
@@ -248,6 +256,18 @@ def test_raw_tokens_are_standardised_unless_they_are_constant():
         model.track(part)
     std, mean = torch.std_mean(model.scaled(tokens).flatten(0, 1), 0)
     assert mean.abs().max() < 0.01 and (std[1:] - 1).abs().max() < 0.01 and std[0] == 0
+
+
+@pytest.mark.parametrize("changes", MODELS, ids=str)
+@torch.no_grad()
+def test_a_whitened_state_shows_the_movement_between_two_frames(changes):
+    model, tokens = random_model(4, 500, "plain", whiten=True, **changes)
+    movement = 0.01 * torch.randn(4, 500)
+    tokens[..., 18] = tokens[..., 0] - movement
+    model.track(tokens.flatten(0, 1))
+    white = full_pass(model, tokens)[..., -78:-39].flatten(0, 1)
+    assert torch.allclose(white.T.cov(), torch.eye(39).double(), atol=0.03)
+    assert np.corrcoef(white[:, 0] - white[:, 18], movement.flatten())[0, 1] > 0.95
 
 
 @pytest.mark.parametrize(("span", "skipped"), [("trial", []), ("episode", [3, 7])])

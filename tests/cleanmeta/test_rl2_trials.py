@@ -766,7 +766,7 @@ def test_a_large_bonus_whose_returns_fit_the_bins_is_accepted(tmp_path, monkeypa
     [
         ("GruLayer", "step", lambda self, x, memory, count: x + self.cell(x, memory), "--traj-encoder rnn"),
         ("FeedForwardLayer", "forward", lambda self, x: x + x.flip(1), "--traj-encoder ff"),
-        ("TrialAttentionLayer", "recall", lambda self, query, context: query + context.trial.mean(), ""),
+        ("TrialAttentionLayer", "recall", lambda self, query, position, keys: query + keys.tokens.mean(), ""),
     ],
 )
 def test_a_layer_whose_step_disagrees_with_its_forward_is_refused(tmp_path, monkeypatch, layer, method, faulty, flags):

@@ -19,7 +19,10 @@ METHODS = {
     rl2: ["--traj-encoder rnn", "--traj-encoder mamba", "--traj-encoder ff"],
 }
 # The changelog's upgrade steps for the presets that have changed since. Their runs were trained again.
-EARLIER_DEFAULTS = {(pearl, "plain"): "--reward-scale 0.01 --context-size 32 --kl-weight 1e-4 --gamma 0.99"}
+EARLIER_DEFAULTS = {
+    (pearl, "plain"): "--reward-scale 0.01 --context-size 32 --kl-weight 1e-4 --gamma 0.99",
+    (rl2, "plain"): "--no-whiten --no-scale-rewards --recall-stride 1 --attention-heads 2 --bins log --gammas 0.98 --n-step 4",
+}
 
 
 def case(script, flags, *marks):
