@@ -415,7 +415,7 @@ def test_the_result_is_the_last_episode_on_the_test_split(tmp_path, monkeypatch)
     assert result["seen_in_training"] == {}
 
 
-@pytest.mark.parametrize(("preset", "wrapper"), [("fast", None), ("reference", None), ("fast", EndsEarly)])
+@pytest.mark.parametrize(("preset", "wrapper"), [("fast", None), ("plain", None), ("reference", None), ("fast", EndsEarly)])
 def test_a_run_resumes_exactly_whatever_its_workers_and_evaluations(tmp_path, monkeypatch, preset, wrapper):
     if wrapper:
         wrap(monkeypatch, wrapper)
@@ -455,6 +455,8 @@ def test_finetuning_scales_a_trials_rewards_as_training_would(tmp_path):
         "--hide-rl2s",
         "--show-goal",
         "--summary",
+        "--whiten",
+        "--recall-stride 2",
         "--context window",
         "--blind-trials 0",
         "--hindsight-weight 0",
@@ -699,10 +701,7 @@ def test_a_buffer_that_early_ends_fill_too_soon_says_so_with_a_size_that_works(t
     assert len(stored_trials(tmp_path / "larger")["task"]) * 2 * 3 == 240
 
 
-def test_the_refusal_of_a_normalising_wrapper_names_a_remedy_that_this_script_has(tmp_path, monkeypatch):
-    wrap(monkeypatch, gymnasium.wrappers.NormalizeObservation)
-    with pytest.raises(rl2.Refusal, match="normalise with constants"):
-        train_meta_rl(tmp_path, "--features", "raw")
+def test_raw_observations_may_be_normalised_by_constants(tmp_path, monkeypatch):
     wrap(monkeypatch, lambda env: gymnasium.wrappers.TransformObservation(env, lambda obs: 2 * obs - 1, None))
     assert train_meta_rl(tmp_path, *ONE_ROUND, *UNSCORED, "--features", "raw")["env_steps"] == 96
 

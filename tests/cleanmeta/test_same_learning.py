@@ -20,8 +20,10 @@ METHODS = {
 }
 # The changelog's upgrade steps for the presets that have changed since. Their runs were trained again.
 EARLIER_DEFAULTS = {
-    (pearl, "plain"): "--reward-scale 0.01 --context-size 32 --kl-weight 1e-4 --gamma 0.99",
-    (rl2, "plain"): "--no-whiten --no-scale-rewards --recall-stride 1 --attention-heads 2 --bins log --gammas 0.98 --n-step 4",
+    (pearl, "--preset plain"): "--reward-scale 0.01 --gamma 0.99 --kl-weight 1e-4 --prior-episodes 1 --context-size 32 "
+    "--steps-per-update 40",
+    (rl2, "--preset plain"): "--no-whiten --no-scale-rewards --recall-stride 1 --attention-heads 2 --bins log --gammas 0.98 "
+    "--n-step 4 --batch-size 30 --steps-per-update 40 --total-timesteps 5e6",
 }
 
 
@@ -34,7 +36,7 @@ def cases():
         if script is pebble:  # that release did not have it
             continue
         for preset in get_args(script.Args.model_fields["preset"].annotation):
-            yield case(script, f"--preset {preset} {EARLIER_DEFAULTS.get((script, preset), '')}".strip())
+            yield case(script, f"--preset {preset}")
         for flags in METHODS.get(script, []):
             yield case(script, flags, pytest.mark.slow)
 
@@ -63,7 +65,8 @@ def trained(script, flags, folder):
 @pytest.mark.parametrize(("script", "flags"), list(cases()))
 def test_a_short_run_is_the_same_as_the_releases(tmp_path, monkeypatch, script, flags):
     released = import_released(RELEASE, Path(script.__file__).stem, tmp_path, monkeypatch)
+    upgrade_step = EARLIER_DEFAULTS.get((script, " ".join(flags)), "").split()
     flags = [*TINY_RUNS[script], *flags]
     expected = trained(released, flags, tmp_path / "released")
-    found = trained(script, flags, tmp_path / "today")
+    found = trained(script, [*upgrade_step, *flags], tmp_path / "today")
     assert [path for path in expected if path not in found or found[path] != expected[path]] == []
