@@ -82,7 +82,7 @@ LONGER_BASELINES = [
     Baseline("MT-SAC on MT50", SAC, "plain-mt50", f"{PLAIN} --benchmark mt50", minutes=84, seeds=1),
 ]
 META_BASELINES = [
-    Baseline("RL²", "rl2_transformer_ml", "plain-ml10", PLAIN, minutes=110, seeds=1),
+    Baseline("RL²", "rl2_transformer_ml", "plain-ml10", PLAIN, minutes=81, seeds=2),
     Baseline("PEARL", "pearl_ml", "plain-ml10", PLAIN, minutes=50, seeds=2),
     Baseline("MAML-TRPO", "maml_trpo_ml", "plain-ml10", PLAIN, minutes=18, seeds=2),
 ]

@@ -912,7 +912,7 @@ class TrialTransformer(SequenceModel):
         return self.states(tokens[:, None], count[:, None], recent, recalled)[:, 0]
 
     def recalled_positions(self, length: int) -> Tensor:
-        """(1, keys). Neighbouring steps are much alike, so skipping some saves time and loses little."""
+        """(1, keys). Skipping some saves time, and neighbouring steps are much alike."""
         return torch.arange(0, length, self.recall_stride, device=self.moments.device)[None]
 
     def states(self, tokens: Tensor, position: Tensor, recent: Keys, recalled: Keys) -> Tensor:
