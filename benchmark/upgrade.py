@@ -29,13 +29,15 @@ from .reporting.runs import run_folders
 BACKUP = "config-before-upgrade.json"
 # These settings tell which script wrote a run, even if it was a renamed copy.
 SIGNATURES = {
-    "mtsac_mt": {"critic", "q_lr", "noise_correlation"},
+    "mtsac_mt": {"q_lr", "noise_correlation"},
+    "mtsac_variants_mt": {"architecture", "pcgrad"},
     "mtppo_mt": {"norm_adv_over", "clip_vloss"},
     "te_ppo_mt50": {"latent_size", "inference_coef"},
     "rl2_transformer_ml": {"traj_encoder", "hide_rl2s"},
 }
 # How each script behaved before it had these settings.
 COMMON_MEANINGS = {"reward_function_version": "v2", "train_goals": 50, "init_from": None, "frozen_rounds": 5}
+SCALAR_SAC_MEANINGS = {"priority_power": 0.0, "next_state_weight": 0.0}  # the script for categorical critics refuses these
 EARLIER_MEANINGS: dict[str, Json] = {
     "mtsac_mt": {
         "rescue": False,
@@ -95,9 +97,12 @@ def script_of(settings: Json) -> str | None:
 def todays_settings(settings: Json, script: str | None) -> Json:
     """With those that the run's release did not yet have, and without one that it no longer needs."""
     result = dict(settings)
-    for name, value in EARLIER_MEANINGS.get(script or "", {}).items():
+    meanings = EARLIER_MEANINGS.get(script or "", {})
+    if script in ("mtsac_mt", "mtsac_variants_mt") and settings.get("critic") != "categorical":
+        meanings = meanings | SCALAR_SAC_MEANINGS
+    for name, value in meanings.items():
         result.setdefault(name, value)
-    if script == "mtsac_mt" and result["critic"] in ("scalar", "auto"):
+    if script == "mtsac_mt" and result.get("critic") in ("scalar", "auto"):
         del result["critic"]
     return result
 

@@ -12,8 +12,8 @@ Contents. For the algorithm alone, read 3 to 6.
     1. Settings and presets              Args, preset_settings
     2. The problem and its features      make_env, training_env, extract_features, Whitening
     3. Networks                          Actor, Critics
-    4. Replay buffer                     Episodes, RewardScaler, Replay
-    5. SAC                               scalar_critic_loss, actor_loss, SAC
+    4. Replay buffer                     Episodes, RewardScaler, Priorities, Replay
+    5. SAC                               scalar_critic_loss, next_state_loss, actor_loss, SAC
     6. Training loop                     Explorer, play_episodes, train
     7. Aids, which can be deleted whole  AidedReplay, AidedExplorer, AidedSAC
        Plumbing                          settings, simulator, evaluation, run folder, Run
@@ -189,6 +189,8 @@ class Args(Settings):
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
     target_entropy: Annotated[float, Field(ge=-100, le=2.77)] = -2.0  # the policy entropy that the temperatures aim for
+    priority_power: Fraction = 0.0  # replay a task's transitions in proportion to their TD error to this power; 0 for evenly
+    next_state_weight: NonNegative = 0.0  # the weight of a loss by which the critics also predict the next features
 
     # Aids. Only section 7 reads these.
     noise_correlation: Fraction = 0.5  # correlation between the exploration noise of consecutive actions
@@ -215,6 +217,7 @@ NETWORK_SETTINGS = [
     "hidden_layers",
     "num_critics",
     "reward_scaling",
+    "next_state_weight",
 ]
 
 NO_AIDS = {
@@ -262,7 +265,8 @@ def plain_preset(num_tasks: int) -> Json:
     """The published environment and evaluation, with a learner sized for a CPU."""
     settings = {**fast_preset(num_tasks), **GENTLER_UPDATES, **NO_AIDS, "whiten": True, "n_step": 5}
     if num_tasks <= FEW_TASKS:
-        settings.update(total_timesteps=2_000_000, eval_every=200_000, batch_size=250, steps_per_update=40)
+        settings.update(total_timesteps=2_000_000, eval_every=200_000, batch_size=250, steps_per_update=20)
+        settings.update(gamma=0.98, priority_power=0.6, next_state_weight=0.1)
     else:
         settings.update(total_timesteps=6_000_000, eval_every=1_000_000, batch_size=400, envs_per_task=1)
     return settings
@@ -482,19 +486,21 @@ class Actor(TaskConditioned):
 
 
 class Critics(TaskConditioned):
-    """An ensemble of Q-networks. Its output is (critics, batch)."""
+    """An ensemble of Q-networks. With --next-state-weight, each also predicts how the action changes the features."""
 
     def __init__(self, num_tasks: int, args: Args) -> None:
         super().__init__(num_tasks, args)
         inputs = self.input_size + ACTION_DIM
-        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, 1, args) for _ in range(args.num_critics))
+        outputs = 1 + count_features(args) if args.next_state_weight else 1
+        self.nets = nn.ModuleList(mlp(inputs, args.critic_width, outputs, args) for _ in range(args.num_critics))
         if args.network == "garage":
             initialise(self.nets, nn.init.xavier_normal_)
 
-    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The values (critics, batch), and the predictions (batch, critics, features or 0)."""
         inputs = self.inputs(obs, task, action)
-        values = torch.stack([net(inputs) for net in self.nets])
-        return values.float().squeeze(2)
+        outputs = torch.stack([net(inputs) for net in self.nets]).float()
+        return outputs[..., 0], outputs[..., 1:].transpose(0, 1)
 
 
 def make_agent(weights: StateDict, args: Args) -> "Agent":
@@ -562,6 +568,8 @@ class Batch(NamedTuple):
     reward: Tensor  # (batch,) scaled, and summed with discounts up to next_obs
     discount: Tensor  # (batch,) 0 after a termination, but not at a time limit
     next_obs: Tensor  # (batch, features)
+    change: Tensor  # (batch, features) from obs to the features after one action
+    place: Tensor  # (batch,) in the replay buffer
 
 
 # --- shared: return scaling ---
@@ -626,6 +634,41 @@ class RewardScaler:
         return {"mean": self.mean, "variance": self.variance, "best_return": self.best_return}
 
 
+# --- shared: priorities ---
+CANDIDATES = 32  # random transitions, among which the priorities choose each sample
+LEAST_ERROR = 1e-3  # added to each error, so that every transition keeps a chance
+
+
+class Priorities:
+    """Prioritised replay (Schaul et al., 2016, arXiv 1511.05952), with no importance weights.
+
+    Most of an episode is spent standing still, and the critics soon know that part. Choosing among a few random
+    candidates needs no sum tree, and keeps each task's share of a batch. A `place` indexes the flattened buffer.
+    """
+
+    def __init__(self, rewards: Tensor, power: float) -> None:
+        self.power = power
+        self.values = torch.zeros_like(rewards)  # one for each transition that the buffer has room for
+
+    def renew(self, added: int, total: int) -> None:
+        """The last `added` of `total` slots ever written get the highest priority, so that they are replayed soon."""
+        slots = torch.arange(total - added, total) % len(self.values)
+        self.values[slots] = self.values.max().clamp(min=1)
+
+    def choose(self, candidates: Tensor) -> Tensor:
+        """One place (...) out of each row of places (..., candidates), with a chance in proportion to its priority."""
+        totals = self.values.take(candidates).cumsum(dim=-1)
+        whole = totals[..., -1:]
+        choice = (totals < torch.rand_like(whole) * whole).sum(dim=-1, keepdim=True)
+        return candidates.gather(-1, choice).squeeze(-1)
+
+    def update(self, place: Tensor, td_error: Tensor) -> None:
+        self.values.view(-1)[place] = (td_error + LEAST_ERROR) ** self.power
+
+
+# --- end ---
+
+
 def spread(shares: ndarray, count: int, offset: float) -> ndarray:
     """`count` task indices in proportion to `shares`, by systematic sampling. `offset` is a random number in [0, 1)."""
     boundaries = np.cumsum(shares)[:-1] / shares.sum()
@@ -656,6 +699,7 @@ class Replay(EpisodeStore[Episodes]):
         self.discount = args.gamma**args.action_repeat  # per action
         super().__init__(self.blank_episodes(1), args.buffer_size // args.episode_length, device)
         self.scaler = RewardScaler(num_tasks, args)
+        self.priorities = Priorities(self.stored.reward, args.priority_power) if args.priority_power else None
         self.lookahead = torch.arange(args.n_step, device=device)
         self.lookahead_discounts = self.discount**self.lookahead
 
@@ -680,6 +724,8 @@ class Replay(EpisodeStore[Episodes]):
     def add(self, episodes: Episodes) -> None:
         self.store(episodes)
         self.scaler.track(self.shape_rewards(episodes.reward, episodes.success), episodes)
+        if self.priorities:
+            self.priorities.renew(added=len(episodes.reward), total=self.count)
 
     def shape_rewards(self, reward: Tensor, success: Tensor) -> Tensor:
         """The rewards that learning sees, before they are scaled."""
@@ -698,12 +744,23 @@ class Replay(EpisodeStore[Episodes]):
         self.row_task.copy_(row_tasks)
         self.row_scale.copy_(self.scaler.scales()[row_tasks])
 
+    def random_places(self, count: int) -> Tensor:
+        """For each row, `count` random steps of its task's episodes: (batch, count) of slot * length + step."""
+        among_task = random_below(self.row_count[:, None].expand(-1, count), 2**40)
+        slot = self.slots_by_task.take(self.row_first[:, None] + among_task)
+        length = self.length - self.stored.unplayed.take(slot).long()
+        return slot * self.length + random_below(length, self.length * 2**16)
+
     def sample(self) -> Batch:
-        """For each row, a random episode of its task, and a window of up to --n-step actions in that."""
+        """For each row, a window of up to --n-step actions in an episode of its task."""
         stored = self.stored
-        slot = self.slots_by_task[self.row_first + random_below(self.row_count, 2**40)]
+        if self.priorities:
+            place = self.priorities.choose(self.random_places(CANDIDATES))
+        else:
+            place = self.random_places(1)[:, 0]
+        slot = place // self.length
+        start = place % self.length
         length = self.length - stored.unplayed[slot].long()
-        start = random_below(length, self.length * 2**16)
         end = torch.minimum(start + self.args.n_step, length)  # a window stops at the episode's last observation
 
         steps = start[:, None] + self.lookahead  # (batch, n_step)
@@ -712,24 +769,33 @@ class Replay(EpisodeStore[Episodes]):
         rewards = self.shape_rewards(stored.reward[window], stored.success[window])
         n_step_reward = (rewards * in_window * self.lookahead_discounts).sum(dim=1)
         terminated = stored.terminated[slot] * (end == length)
+        obs = pick(stored.obs, slot, start)
         return Batch(
-            obs=pick(stored.obs, slot, start),
+            obs=obs,
             task=self.row_task,
             action=stored.action[slot, start],
             reward=n_step_reward * self.row_scale,
             discount=self.discount ** (end - start) * (1 - terminated),
             next_obs=pick(stored.obs, slot, end),
+            change=pick(stored.obs, slot, start + 1) - obs,
+            place=place,
         )
+
+    def state(self) -> Tensors:
+        """What resuming needs beside the episodes."""
+        priorities = {"priorities": self.priorities.values} if self.priorities else {}
+        return {**self.scaler.state(), **priorities}
 
 
 # ======== 5. SAC. Each loss has one value per sample, (batch,). To weight tasks, multiply it by weights[batch.task]. ========
 
 
 class CriticLoss(NamedTuple):
-    """The critics' loss, and the target that it regresses on."""
+    """The critics' loss, the target that it regresses on, and their prediction for `next_state_loss`."""
 
     loss: Tensor
     target: Tensor
+    prediction: Tensor
 
 
 def scalar_critic_loss(actor: Actor, critics: Critics, targets: Critics, log_alpha: Tensor, batch: Batch) -> CriticLoss:
@@ -737,10 +803,24 @@ def scalar_critic_loss(actor: Actor, critics: Critics, targets: Critics, log_alp
     with torch.no_grad():
         alpha = log_alpha[batch.task].exp()
         next_action, next_log_prob = actor.sample(batch.next_obs, batch.task)
-        next_q = targets(batch.next_obs, batch.task, next_action).amin(dim=0)
-        target = batch.reward + batch.discount * (next_q - alpha * next_log_prob)
-    q = critics(batch.obs, batch.task, batch.action)  # (critics, batch)
-    return CriticLoss(loss=(q - target).square().sum(dim=0), target=target)
+        next_q, _ = targets(batch.next_obs, batch.task, next_action)
+        target = batch.reward + batch.discount * (next_q.amin(dim=0) - alpha * next_log_prob)
+    q, prediction = critics(batch.obs, batch.task, batch.action)  # q is (critics, batch)
+    return CriticLoss(loss=(q - target).square().sum(dim=0), target=target, prediction=prediction)
+
+
+# --- shared: next-state loss ---
+def next_state_loss(prediction: Tensor, change: Tensor, whitening: nn.Module) -> Tensor:
+    """The critics' mean squared error in predicting what an action changes. `prediction` is (..., critics, features).
+
+    Rewards say little until the first grasp, but every step shows how the hand moves the object.
+    """
+    if isinstance(whitening, Whitening):  # or the large movements would drown the small ones
+        change = (change @ whitening.matrix).clamp(-5, 5)
+    return (prediction - change[..., None, :]).square().mean(dim=(-2, -1))
+
+
+# --- end ---
 
 
 class ActorLoss(NamedTuple):
@@ -754,11 +834,12 @@ class ActorLoss(NamedTuple):
 def actor_loss(actor: Actor, critics: Critics, log_alpha: Tensor, batch: Batch, target_entropy: float) -> ActorLoss:
     """The actor minimises α log π(a|s) - min Q(s, a). A task's α rises while its entropy is below the target."""
     action, log_prob = actor.sample(batch.obs, batch.task)
-    q = critics(batch.obs, batch.task, action).amin(dim=0)
+    q, _ = critics(batch.obs, batch.task, action)
     task_log_alpha = log_alpha[batch.task]
     alpha = task_log_alpha.detach().exp()
     entropy = -log_prob.detach()
-    return ActorLoss(policy=alpha * log_prob - q, alpha=task_log_alpha * (entropy - target_entropy), entropy=entropy)
+    policy_loss = alpha * log_prob - q.amin(dim=0)
+    return ActorLoss(policy=policy_loss, alpha=task_log_alpha * (entropy - target_entropy), entropy=entropy)
 
 
 @torch.no_grad()
@@ -824,11 +905,16 @@ class SAC(nn.Module):
         polyak_update(self.target_weights, self.critic_weights, self.args.tau)
 
     def update_critics(self, batch: Batch) -> None:
-        loss, target = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
+        loss, target, prediction = self.critic_loss(self.actor, self.critics, self.targets, self.log_alpha, batch)
+        squared_error = loss.detach() / self.args.num_critics
+        if self.args.next_state_weight:
+            loss = loss + self.args.next_state_weight * next_state_loss(prediction, batch.change, self.actor.whitening)
         self.critic_optimizer.zero_grad()
         loss.mean().backward()
         self.critic_optimizer.step()
-        self.note(qf_loss=loss / self.args.num_critics, qf_target=target)
+        if self.replay.priorities:
+            self.replay.priorities.update(batch.place, squared_error.sqrt())
+        self.note(qf_loss=squared_error, qf_target=target)
 
     def update_actor(self, batch: Batch) -> None:
         losses = self.actor_loss(self.actor, self.critics, self.log_alpha, batch, self.args.target_entropy)
@@ -964,7 +1050,7 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
         sac = AidedSAC(run.num_tasks, args, replay, run.device)
         explorer = AidedExplorer(run)
 
-        statistics = {**replay.scaler.state(), **explorer.state()}
+        statistics = {**replay.state(), **explorer.state()}
         run.keep(learner=sac, statistics=statistics, replay=ReplayFiles(replay))  # saved, and restored on resuming
         per_task = {**replay.scaler.state(), "log_alpha": sac.log_alpha, **explorer.inherited_state()}  # for warm starts
 

@@ -20,9 +20,9 @@ Contents. For the algorithms alone, read 3 to 8.
     2. The problem and its features      make_env, training_env, extract_features, Whitening
     3. Architectures                     Architecture, Mlp, MultiHead, SoftModules, Paco, Moore
     4. The actor and the critics         Actor, Critics
-    5. Replay buffer                     Episodes, Replay
+    5. Replay buffer                     Episodes, Priorities, Replay
     6. Gradient descent and PCGrad       Descent, pcgrad_weights, PCGradDescent
-    7. SAC                               critic_loss, actor_loss, SAC
+    7. SAC                               critic_loss, next_state_loss, actor_loss, SAC
     8. Training loop                     play_episodes, train
     9. Aids, which can be deleted whole  AidedSAC
        Plumbing                          settings, simulator, evaluation, run folder, Run
@@ -196,10 +196,10 @@ class Args(Settings):
 
     # SAC
     reward_scaling: Literal["return", "none"] = "return"  # scale each task's rewards by its largest return, or leave them
-    gamma: Discount = 0.99  # the discount per environment step
+    gamma: Discount = 0.98  # the discount per environment step
     n_step: Horizon = 5  # actions between a state and the one that its target bootstraps from
     batch_size: Annotated[Count, Field(le=250_000)] = 250  # transitions in a batch; a multiple of the number of tasks
-    steps_per_update: Annotated[float, Field(ge=1e-3)] = 40.0  # environment steps for each critic update
+    steps_per_update: Annotated[float, Field(ge=1e-3)] = 20.0  # environment steps for each critic update
     policy_frequency: Count = 2  # critic updates for each update of the actor, the temperatures and the target critics
     tau: Fraction = 0.02  # how far the target critics move at each of their updates
     policy_lr: Positive = 1e-3  # the learning rate of the actor, and of weights that it shares with the critics
@@ -210,6 +210,10 @@ class Args(Settings):
     alpha: Positive = 0.01  # every task's first temperature
     autotune: bool = True  # learn the temperatures
     target_entropy: Annotated[float, Field(ge=-100, le=2.77)] = -2.0  # the policy entropy that the temperatures aim for
+
+    # The plain preset turns these on, for up to ten tasks.
+    priority_power: Fraction = 0.0  # replay a task's transitions in proportion to their TD error to this power; 0 for evenly
+    next_state_weight: NonNegative = 0.0  # the weight of a loss by which the critics also predict the next features
 
     # What Soft Modules and PaCo add to the update. Each architecture has its own defaults.
     bound_alpha: bool = False  # keep each log temperature between -10 and 0, as PaCo does
@@ -239,6 +243,7 @@ NETWORK_SETTINGS = [
     "min_log_std",
     "num_critics",
     "reward_scaling",
+    "next_state_weight",
 ]
 # Settings that an architecture has no use for. They are refused, so that no run seems to have varied them.
 UNUSED_SETTINGS = {
@@ -269,8 +274,10 @@ def plain_preset(args: Args, num_tasks: int) -> Json:
         "batch_size": num_tasks * max(250 // num_tasks, 8),
         **architecture_settings(args.architecture, num_tasks),
     }
-    if num_tasks > FEW_TASKS:
-        settings.update(total_timesteps=6_000_000, eval_every=1_000_000, steps_per_update=50)
+    if num_tasks <= FEW_TASKS:
+        settings.update(priority_power=0.6, next_state_weight=0.1)
+    else:
+        settings.update(total_timesteps=6_000_000, eval_every=1_000_000, steps_per_update=50, gamma=0.99)
     # At these sizes, an update costs about the same in every architecture.
     if args.architecture == "soft-modules":
         settings.update(critic_width=128, module_width=96)
@@ -298,6 +305,7 @@ def reference_preset(args: Args, num_tasks: int) -> Json:
         "min_log_std": -20.0,
         "num_critics": 2,
         "reward_scaling": "none",
+        "gamma": 0.99,
         "n_step": 1,
         "batch_size": 128 * num_tasks,
         "steps_per_update": num_tasks,
@@ -465,8 +473,8 @@ def hidden_bound(inputs: int, args: Args) -> float:
 
 def head_bound(outputs: int) -> float:
     """The bound on a last layer's first weights."""
-    is_critic = outputs == 1
-    return 3e-3 if is_critic else 1e-3
+    is_actor = outputs == 2 * ACTION_DIM
+    return 1e-3 if is_actor else 3e-3
 
 
 def xavier_bound(inputs: int, outputs: int) -> float:
@@ -736,7 +744,7 @@ class Actor(nn.Module):
 
 
 class Critics(nn.Module):
-    """An ensemble of Q-networks. Its output is (tasks, samples, critics)."""
+    """An ensemble of Q-networks. With --next-state-weight, each also predicts how the action changes the features."""
 
     def __init__(self, num_tasks: int, args: Args, actor: Actor) -> None:
         super().__init__()
@@ -744,15 +752,18 @@ class Critics(nn.Module):
         self.nets = nn.ModuleList()
         architecture = ARCHITECTURES[args.architecture]
         inputs = count_inputs(args) + ACTION_DIM
+        outputs = 1 + count_features(args) if args.next_state_weight else 1
         for _ in range(args.num_critics):
-            net = architecture(inputs, args.critic_width, 1, num_tasks, args)
+            net = architecture(inputs, args.critic_width, outputs, num_tasks, args)
             for name in architecture.shared:
                 net.register_parameter(name, actor.net.get_parameter(name))
             self.nets.append(net)
 
-    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
+    def forward(self, obs: Tensor, task: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The values (tasks, samples, critics), and the predictions (tasks, samples, critics, features or 0)."""
         inputs = torch.cat([self.whitening(obs), action], dim=2)
-        return torch.cat([net(inputs, task) for net in self.nets], dim=2).float()
+        outputs = torch.stack([net(inputs, task) for net in self.nets], dim=2).float()
+        return outputs[..., 0], outputs[..., 1:]
 
 
 class Policy(nn.Module):
@@ -858,6 +869,43 @@ class Batch(NamedTuple):
     reward: Tensor  # (tasks, samples) scaled, and summed with discounts up to next_obs
     discount: Tensor  # (tasks, samples) 0 after a termination, but not at a time limit
     next_obs: Tensor  # (tasks, samples, features)
+    change: Tensor  # (tasks, samples, features) from obs to the features after one action
+    place: Tensor  # (tasks, samples) in the replay buffer
+
+
+# --- shared: priorities ---
+CANDIDATES = 32  # random transitions, among which the priorities choose each sample
+LEAST_ERROR = 1e-3  # added to each error, so that every transition keeps a chance
+
+
+class Priorities:
+    """Prioritised replay (Schaul et al., 2016, arXiv 1511.05952), with no importance weights.
+
+    Most of an episode is spent standing still, and the critics soon know that part. Choosing among a few random
+    candidates needs no sum tree, and keeps each task's share of a batch. A `place` indexes the flattened buffer.
+    """
+
+    def __init__(self, rewards: Tensor, power: float) -> None:
+        self.power = power
+        self.values = torch.zeros_like(rewards)  # one for each transition that the buffer has room for
+
+    def renew(self, added: int, total: int) -> None:
+        """The last `added` of `total` slots ever written get the highest priority, so that they are replayed soon."""
+        slots = torch.arange(total - added, total) % len(self.values)
+        self.values[slots] = self.values.max().clamp(min=1)
+
+    def choose(self, candidates: Tensor) -> Tensor:
+        """One place (...) out of each row of places (..., candidates), with a chance in proportion to its priority."""
+        totals = self.values.take(candidates).cumsum(dim=-1)
+        whole = totals[..., -1:]
+        choice = (totals < torch.rand_like(whole) * whole).sum(dim=-1, keepdim=True)
+        return candidates.gather(-1, choice).squeeze(-1)
+
+    def update(self, place: Tensor, td_error: Tensor) -> None:
+        self.values.view(-1)[place] = (td_error + LEAST_ERROR) ** self.power
+
+
+# --- end ---
 
 
 class Replay(EpisodeStore[Episodes]):
@@ -876,6 +924,7 @@ class Replay(EpisodeStore[Episodes]):
         )
         super().__init__(blank, args.buffer_size // (num_tasks * args.episode_length), device)
         self.best_return = torch.full((num_tasks,), LEAST_RETURN / args.action_repeat, device=device)
+        self.priorities = Priorities(self.stored.reward, args.priority_power) if args.priority_power else None
         self.task = torch.arange(num_tasks, device=device)
         self.lookahead = torch.arange(args.n_step, device=device)
         self.lookahead_discounts = self.discount**self.lookahead
@@ -883,6 +932,8 @@ class Replay(EpisodeStore[Episodes]):
 
     def add(self, episodes: Episodes) -> None:
         self.store(episodes)
+        if self.priorities:
+            self.priorities.renew(added=len(episodes.reward), total=self.count)
         lengths = self.length - episodes.unplayed.long()
         returns = largest_returns(episodes.reward, lengths, episodes.terminated, self.discount)  # (slots, tasks)
         self.best_return.clamp_(min=returns.amax(dim=0).to(self.best_return))
@@ -891,14 +942,26 @@ class Replay(EpisodeStore[Episodes]):
         """Lets `sample` draw from all that is stored now."""
         self.filled.fill_(min(self.count, self.capacity))
 
+    def random_places(self, count: int) -> Tensor:
+        """For each sample, `count` random steps of its task's episodes: (tasks, samples, count) of episode * length + step."""
+        num_tasks = len(self.task)
+        shape = (num_tasks, self.args.batch_size // num_tasks, count)
+        slot = torch.randint(2**40, shape, device=self.task.device) % self.filled  # torch.randint takes no tensor as its limit
+        episode = slot * num_tasks + self.task[:, None, None]
+        length = self.length - self.stored.unplayed.take(episode).long()
+        return episode * self.length + torch.randint_like(slot, self.length * 2**16) % length
+
     def sample(self) -> Batch:
-        """For each task, some random episodes, and a window of up to --n-step actions in each."""
+        """For each task, some windows of up to --n-step actions in its episodes."""
         stored = self.stored
+        if self.priorities:
+            place = self.priorities.choose(self.random_places(CANDIDATES))
+        else:
+            place = self.random_places(1)[..., 0]
         task = self.task[:, None]
-        shape = (len(task), self.args.batch_size // len(task))  # (tasks, samples)
-        slot = torch.randint(2**40, shape, device=task.device) % self.filled  # torch.randint takes no tensor as its limit
+        slot = place // (len(task) * self.length)
+        start = place % self.length
         length = self.length - stored.unplayed[slot, task].long()
-        start = torch.randint_like(slot, self.length * 2**16) % length
         end = torch.minimum(start + self.args.n_step, length)  # a window stops at the episode's last observation
 
         steps = start[..., None] + self.lookahead  # (tasks, samples, n_step)
@@ -908,14 +971,22 @@ class Replay(EpisodeStore[Episodes]):
         if self.args.reward_scaling == "return":
             n_step_reward *= BEST_RETURN / self.best_return[:, None]
         terminated = stored.terminated[slot, task] * (end == length)
+        obs = stored.obs[slot, task, start]
         return Batch(
-            obs=stored.obs[slot, task, start],
+            obs=obs,
             task=self.task,
             action=stored.action[slot, task, start],
             reward=n_step_reward,
             discount=self.discount ** (end - start) * (1 - terminated),
             next_obs=stored.obs[slot, task, end],
+            change=stored.obs[slot, task, start + 1] - obs,
+            place=place,
         )
+
+    def state(self) -> Tensors:
+        """What resuming needs beside the episodes."""
+        priorities = {"priorities": self.priorities.values} if self.priorities else {}
+        return {"best_return": self.best_return, **priorities}
 
 
 # ======== 6. Gradient descent and PCGrad ========
@@ -1004,10 +1075,11 @@ class PCGradDescent(Descent):
 
 
 class CriticLoss(NamedTuple):
-    """The critics' loss, and the target that it regresses on."""
+    """The critics' loss, the target that it regresses on, and their prediction for `next_state_loss`."""
 
     loss: Tensor
     target: Tensor
+    prediction: Tensor
 
 
 def critic_loss(actor: Callable, critics: Callable, targets: Callable, log_alpha: Tensor, batch: Batch) -> CriticLoss:
@@ -1015,10 +1087,24 @@ def critic_loss(actor: Callable, critics: Callable, targets: Callable, log_alpha
     with torch.no_grad():
         alpha = log_alpha[batch.task, None].exp()
         next_action, next_log_prob = actor(batch.next_obs, batch.task, torch.randn_like(batch.action))
-        next_q = targets(batch.next_obs, batch.task, next_action).amin(dim=2)
-        target = batch.reward + batch.discount * (next_q - alpha * next_log_prob)
-    q = critics(batch.obs, batch.task, batch.action)  # (tasks, samples, critics)
-    return CriticLoss(loss=(q - target[..., None]).square().mean(dim=2), target=target)
+        next_q, _ = targets(batch.next_obs, batch.task, next_action)
+        target = batch.reward + batch.discount * (next_q.amin(dim=2) - alpha * next_log_prob)
+    q, prediction = critics(batch.obs, batch.task, batch.action)  # q is (tasks, samples, critics)
+    return CriticLoss(loss=(q - target[..., None]).square().mean(dim=2), target=target, prediction=prediction)
+
+
+# --- shared: next-state loss ---
+def next_state_loss(prediction: Tensor, change: Tensor, whitening: nn.Module) -> Tensor:
+    """The critics' mean squared error in predicting what an action changes. `prediction` is (..., critics, features).
+
+    Rewards say little until the first grasp, but every step shows how the hand moves the object.
+    """
+    if isinstance(whitening, Whitening):  # or the large movements would drown the small ones
+        change = (change @ whitening.matrix).clamp(-5, 5)
+    return (prediction - change[..., None, :]).square().mean(dim=(-2, -1))
+
+
+# --- end ---
 
 
 class ActorLoss(NamedTuple):
@@ -1032,11 +1118,12 @@ class ActorLoss(NamedTuple):
 def actor_loss(actor: Callable, critics: Callable, log_alpha: Tensor, batch: Batch, target_entropy: float) -> ActorLoss:
     """The actor minimises α log π(a|s) - min Q(s, a). A task's α rises while its entropy is below the target."""
     action, log_prob = actor(batch.obs, batch.task, torch.randn_like(batch.action))
-    q = critics(batch.obs, batch.task, action).amin(dim=2)
+    q, _ = critics(batch.obs, batch.task, action)
     task_log_alpha = log_alpha[batch.task, None]
     alpha = task_log_alpha.detach().exp()
     entropy = -log_prob.detach()
-    return ActorLoss(policy=alpha * log_prob - q, alpha=task_log_alpha * (entropy - target_entropy), entropy=entropy)
+    policy_loss = alpha * log_prob - q.amin(dim=2)
+    return ActorLoss(policy=policy_loss, alpha=task_log_alpha * (entropy - target_entropy), entropy=entropy)
 
 
 class TaskMeans(NamedTuple):
@@ -1129,8 +1216,13 @@ class SAC(nn.Module):
         """Begins an update, and returns which tasks (tasks,) take part in it."""
         for optimizer in self.optimizers.values():
             optimizer.zero_grad()
-        loss, target = self.critic_loss(self.actor, self.critic_descent.forward, self.targets, self.log_alpha, batch)
+        critics = self.critic_descent.forward
+        loss, target, prediction = self.critic_loss(self.actor, critics, self.targets, self.log_alpha, batch)
         self.note(qf_loss=loss, qf_target=target)
+        if self.replay.priorities:
+            self.replay.priorities.update(batch.place, loss.detach().sqrt())
+        if self.args.next_state_weight:
+            loss = loss + self.args.next_state_weight * next_state_loss(prediction, batch.change, self.actor.whitening)
         is_kept = self.tasks_within_limit()
         self.critic_descent.step(self.task_weights(is_kept) * loss.mean(dim=1))
         return is_kept
@@ -1167,8 +1259,8 @@ class SAC(nn.Module):
         balance = len(is_kept) * (-self.log_alpha.detach()).softmax(dim=0)
         return is_kept * balance
 
-    def judge(self, obs: Tensor, task: Tensor, action: Tensor) -> Tensor:
-        """The critics' values for the actor's loss, which must not train shared weights by changing the critics."""
+    def judge(self, obs: Tensor, task: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        """The critics' outputs for the actor's loss, which must not train shared weights by changing the critics."""
         if self.shared_weights:
             return torch.func.functional_call(self.critics, self.detached_critics, (obs, task, action))
         return self.critics(obs, task, action)
@@ -1300,9 +1392,8 @@ def train(args: Args, on_evaluation: Callable[[Json], object] | None = None) -> 
         # For the textbook algorithm, write SAC for AidedSAC, and delete section 9.
         sac = AidedSAC(run.num_tasks, args, replay, run.device)
 
-        statistics = {"best_return": replay.best_return}
-        run.keep(learner=sac, statistics=statistics, replay=ReplayFiles(replay))  # saved, and restored on resuming
-        per_task = {**statistics, "log_alpha": sac.log_alpha}  # for warm starts
+        run.keep(learner=sac, statistics=replay.state(), replay=ReplayFiles(replay))  # saved, and restored on resuming
+        per_task = {"best_return": replay.best_return, "log_alpha": sac.log_alpha}  # for warm starts
 
         for _ in run.rounds(actor=sac.actor, critics=sac.critics, tasks=per_task):  # evaluates, logs and saves
             is_learning = replay.count > 0 and run.env_steps >= args.learning_starts

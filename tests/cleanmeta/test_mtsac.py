@@ -128,7 +128,8 @@ def constant_critics(args, outputs):
 
 def one_row(args, reward, discount):
     obs = torch.zeros(1, sac.count_features(args))
-    return sac.Batch(obs, torch.tensor([1]), torch.zeros(1, 4), torch.tensor([reward]), torch.tensor([discount]), obs)
+    task, action = torch.tensor([1]), torch.zeros(1, 4)
+    return sac.Batch(obs, task, action, torch.tensor([reward]), torch.tensor([discount]), obs, obs, None)
 
 
 LOG_ALPHA = torch.tensor([9.0, 0.25, 9.0]).log()
@@ -137,7 +138,7 @@ LOG_ALPHA = torch.tensor([9.0, 0.25, 9.0]).log()
 def test_scalar_losses_match_numbers_worked_by_hand():
     args = small("reference")
     critics, targets, batch = constant_critics(args, [1, 5]), constant_critics(args, [7, 3]), one_row(args, 1.0, 0.5)
-    loss, target = sac.scalar_critic_loss(FixedActor(), critics, targets, LOG_ALPHA, batch)
+    loss, target, _ = sac.scalar_critic_loss(FixedActor(), critics, targets, LOG_ALPHA, batch)
     assert target.item() == pytest.approx(2.75)  # 1 + 0.5 * (min(7, 3) + 0.25 * 2)
     assert loss.item() == pytest.approx(1.75**2 + 2.25**2)
     losses = sac.actor_loss(FixedActor(), critics, LOG_ALPHA, batch, target_entropy=-4)
@@ -168,6 +169,8 @@ def test_a_temperature_moves_only_with_its_tasks_samples():
         "--network garage",
         "--reward-scaling std",
         "--n-step 1",
+        "--priority-power 0.6",
+        "--next-state-weight 0.1",
         "--no-rescue",
         "--elite 0",
         "--reward-power 1",

@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import TINY_RUNS, cw, pearl, pebble, read_evals, rl2, variants
+from helpers import TINY_RUNS, cw, pearl, pebble, read_evals, rl2, sac, variants
 from released.archive import import_released
 
 RELEASE = "3ff24a3"
@@ -19,7 +19,11 @@ METHODS = {
     rl2: ["--traj-encoder rnn", "--traj-encoder mamba", "--traj-encoder ff"],
 }
 # The changelog's upgrade steps for the presets that have changed since. Their runs were trained again.
+EARLIER_SAC = "--gamma 0.99 --steps-per-update 40 --priority-power 0 --next-state-weight 0"
 EARLIER_DEFAULTS = {
+    (sac, "--preset plain"): EARLIER_SAC,
+    (variants, "--preset plain"): EARLIER_SAC,
+    **{(variants, flags): EARLIER_SAC for flags in METHODS[variants]},
     (pearl, "--preset plain"): "--reward-scale 0.01 --gamma 0.99 --kl-weight 1e-4 --prior-episodes 1 --context-size 32 "
     "--steps-per-update 40",
     (rl2, "--preset plain"): "--no-whiten --no-scale-rewards --recall-stride 1 --attention-heads 2 --bins log --gammas 0.98 "

@@ -92,7 +92,7 @@ def test_balancing_weights_each_task_by_the_inverse_of_its_temperature():
         learner = filled_learner(small("multihead", flags))
         learner.log_alpha.data[:] = torch.tensor([1, 1 / 2, 1 / 3]).log()
         learner.update()
-        return learner.critics.nets[0].heads.bias.grad.flatten()
+        return learner.critics.nets[0].heads.bias.grad[:, 0, 0]
 
     assert (head_gradients("--balance-losses") / head_gradients("")).tolist() == pytest.approx([0.5, 1, 1.5])
 
@@ -113,7 +113,7 @@ def test_pacos_sets_start_equal_and_one_optimiser_moves_the_shared_mix():
     assert all(net.mixing is mixing for net in learner.critics.nets) and learner.targets.nets[0].mixing is not mixing
     assert sum(weight is mixing for each in learner.optimizers.values() for weight in each.param_groups[0]["params"]) == 1
     batch, before = learner.replay.sample(), mixing.clone()
-    assert not learner.judge(batch.obs, batch.task, batch.action).requires_grad
+    assert not any(output.requires_grad for output in learner.judge(batch.obs, batch.task, batch.action))
     learner.update()
     assert (mixing != before).all()
 
@@ -192,7 +192,8 @@ def test_pcgrad_projects_each_tasks_true_gradient(name):
     batch, weights, signs = learner.replay.sample(), [*learner.critics.parameters()], torch.tensor([1.0, -1, 2])
 
     def losses(critics):
-        return signs * critics(batch.obs, batch.task, batch.action).mean((1, 2))
+        values, predictions = critics(batch.obs, batch.task, batch.action)
+        return signs * (values.mean((1, 2)) + predictions.mean((1, 2, 3)))
 
     by_task = [torch.autograd.grad(losses(learner.critics)[task], weights) for task in range(TASKS)]
     gradients = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in by_task])
@@ -210,11 +211,12 @@ def test_losses_match_numbers_worked_by_hand():
         return obs.expand(-1, -1, 4), -obs[..., 0]
 
     def critics(obs, task, action):
-        return torch.stack([obs[..., 0] + action[..., 0], 5 * obs[..., 0]], 2)
+        return torch.stack([obs[..., 0] + action[..., 0], 5 * obs[..., 0]], 2), None
 
     ones, log_alpha = torch.ones(2, 1), torch.tensor([0.5, 2]).log()
-    batch = variants.Batch(ones[..., None], torch.arange(2), torch.zeros(2, 1, 4), ones, ones / 2, 2 * ones[..., None])
-    loss, target = variants.critic_loss(actor, critics, critics, log_alpha, batch)
+    obs = ones[..., None]
+    batch = variants.Batch(obs, torch.arange(2), torch.zeros(2, 1, 4), ones, ones / 2, 2 * obs, obs, None)
+    loss, target, _ = variants.critic_loss(actor, critics, critics, log_alpha, batch)
     assert target[:, 0].tolist() == [1 + (4 + 1) / 2, 1 + (4 + 4) / 2] and loss[:, 0].tolist() == [(2.5**2 + 1.5**2) / 2, 8]
     policy_loss, alpha_loss, entropy = (
         values[:, 0].tolist() for values in variants.actor_loss(actor, critics, log_alpha, batch, -4)
@@ -408,7 +410,7 @@ def test_a_warm_start_gives_each_task_its_own_weights_in_the_critics_too(tmp_pat
         critics = variants.Critics(2, args, variants.Actor(2, args))
         critics.load_state_dict(torch.load(tmp_path / folder / "policy.pt")["critics"])
         values.append(critics(obs, torch.tensor(tasks), action))
-    assert torch.allclose(*values, atol=1e-6)
+    torch.testing.assert_close(*values, atol=1e-6, rtol=1e-5)
 
 
 def test_a_run_of_a_preset_that_is_gone_loads_and_names_its_own_script_for_training(tmp_path):

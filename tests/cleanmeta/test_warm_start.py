@@ -136,8 +136,8 @@ def test_the_critics_and_each_tasks_figures_follow_a_reordering(tmp_path, script
         networks = {"actor": learner.actor, "critics": learner.critics, "tasks": {"log_alpha": torch.zeros(2)}}
         script.inherit(networks, args)
         obs = obs[:2] if script is sac else obs[:2, None]
-        values = networks["critics"](obs, task, obs[..., :4])
-        taken.append(torch.cat([values.flatten(), networks["tasks"]["log_alpha"][task]]))
+        values, predictions = networks["critics"](obs, task, obs[..., :4])
+        taken.append(torch.cat([values.flatten(), predictions.flatten(), networks["tasks"]["log_alpha"][task]]))
     assert taken[0].all() and torch.allclose(taken[0], taken[1], atol=1e-5)
 
 
