@@ -44,7 +44,7 @@ class Baseline(NamedTuple):
     flags: str
     minutes: int  # that one of our runs took, on one core
     seeds: int = 3
-    control: str = ""  # the method that differs from it in one thing
+    control: str = ""  # the method that it is compared with
 
     def folder_in(self, out: Path) -> Path:
         return out / self.script / self.folder
@@ -53,28 +53,28 @@ class Baseline(NamedTuple):
 SAC = "mtsac_mt"
 VARIANTS = "mtsac_variants_mt"
 PLAIN = "--preset plain"
-PLAIN_SAC = Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=24)
+# The basic learner is the control of what the plain preset adds to SAC. The variants' runs have it too.
+BASIC = "--gamma 0.99 --steps-per-update 40 --priority-power 0 --next-state-weight 0"
+BASIC_SAC = Baseline("MT-SAC (basic)", SAC, "plain-mt10-basic", f"{PLAIN} {BASIC}", minutes=24)
+
+
+def basic_variant(method: str, folder: str, flags: str, minutes: int, control: str = BASIC_SAC.method) -> Baseline:
+    return Baseline(f"{method} (basic)", VARIANTS, f"plain-mt10/{folder}", f"{flags} {BASIC}", minutes, control=control)
+
+
 SAC_BASELINES = [
-    PLAIN_SAC,
-    Baseline("Multi-head SAC", VARIANTS, "plain-mt10/multihead", "--architecture multihead", minutes=27, control="MT-SAC"),
-    Baseline("Soft Modules", VARIANTS, "plain-mt10/soft-modules", "--architecture soft-modules", minutes=34, control="MT-SAC"),
-    Baseline("PaCo", VARIANTS, "plain-mt10/paco", "--architecture paco", minutes=31, control="MT-SAC"),
-    Baseline("MOORE", VARIANTS, "plain-mt10/moore", "--architecture moore", minutes=35, control="MT-SAC"),
-    Baseline(
+    Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=24, seeds=5, control=BASIC_SAC.method),
+    BASIC_SAC,
+    basic_variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=27),
+    basic_variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=34),
+    basic_variant("PaCo", "paco", "--architecture paco", minutes=31),
+    basic_variant("MOORE", "moore", "--architecture moore", minutes=35),
+    basic_variant(
         "Multi-head SAC with PCGrad",
-        VARIANTS,
-        "plain-mt10/pcgrad",
+        "pcgrad",
         "--architecture multihead --pcgrad",
         minutes=32,
-        control="Multi-head SAC",
-    ),
-    Baseline(
-        "MT-SAC, twice the updates",
-        SAC,
-        "plain-mt10-double-updates",
-        f"{PLAIN} --steps-per-update 20",
-        minutes=27,
-        control="MT-SAC",
+        control="Multi-head SAC (basic)",
     ),
 ]
 LONGER_BASELINES = [
@@ -127,7 +127,7 @@ def main() -> int:
     if options.dry_run:
         return 0
     if options.family == "multi-task":
-        return report([out], out / "report", baseline=str(PLAIN_SAC.folder_in(out)))
+        return report([out], out / "report", baseline=str(BASIC_SAC.folder_in(out)))
     exit_codes = [score_without_adapting(job.folder) for jobs in plans.values() for job in jobs]
     return report([out], out / "report") or max(exit_codes)
 

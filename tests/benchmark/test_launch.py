@@ -348,13 +348,13 @@ def test_make_baselines_compares_each_method_with_plain_sac(tmp_path, monkeypatc
     assert "moore" in (tmp_path / "report/comparison.csv").read_text()
 
 
-def test_the_sac_baselines_share_their_update_rate_except_for_the_named_row():
+def test_the_sac_baselines_share_their_budget_and_those_named_basic_their_learner():
     settings = {}
     for each in baselines.SAC_BASELINES:
         args = importlib.import_module(f"cleanmeta.{each.script}").parse_args(each.flags.split())
-        settings[each.method] = args.steps_per_update, args.total_timesteps
-    assert settings.pop("MT-SAC, twice the updates") == (20, 2_000_000)
-    assert set(settings.values()) == {(40, 2_000_000)}
+        settings[each.method] = args.total_timesteps, args.steps_per_update, args.priority_power, args.next_state_weight
+    for method, values in settings.items():
+        assert values == ((2_000_000, 40, 0, 0) if method.endswith("(basic)") else (2_000_000, 20, 0.6, 0.1))
 
 
 @pytest.fixture
@@ -378,8 +378,8 @@ def test_make_baselines_takes_a_dry_run_however_it_is_spelled(planned_baselines,
 
 def test_make_baselines_gives_each_run_its_own_folder_under_out(planned_baselines):
     cost, runs = planned_baselines("--dry-run --out mine")
-    assert cost.startswith("24 runs") and cost.endswith("mine.")
-    assert len(runs) == 24 and {folder.parts[0] for folder in runs} == {"mine"}
+    assert cost.startswith("26 runs") and cost.endswith("mine.")
+    assert len(runs) == 26 and {folder.parts[0] for folder in runs} == {"mine"}
 
 
 @pytest.mark.parametrize(("seeds", "cost"), [(["1"], "9 runs take about 6 "), (["4", "5"], "18 runs take about 12 ")])

@@ -142,7 +142,7 @@ def test_a_continual_learning_method(cook, tmp_path):
 
 def test_comparing_with_our_runs(capsys):
     published = ROOT / "benchmark/results/mtsac_mt"
-    assert call(report, published / "plain-mt10-double-updates", "--baseline", published / "plain-mt10") == 0
+    assert call(report, published / "plain-mt10-basic", "--baseline", published / "plain-mt10") == 0
     output = capsys.readouterr().out
     assert "13.9 [-18.0, 45.9]" in output and "not comparable" not in output
 
