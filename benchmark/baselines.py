@@ -63,7 +63,7 @@ def basic_variant(method: str, folder: str, flags: str, minutes: int, control: s
 
 
 SAC_BASELINES = [
-    Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=24, seeds=5, control=BASIC_SAC.method),
+    Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=30, seeds=5, control=BASIC_SAC.method),
     BASIC_SAC,
     basic_variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=27),
     basic_variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=34),

@@ -144,7 +144,7 @@ def test_comparing_with_our_runs(capsys):
     published = ROOT / "benchmark/results/mtsac_mt"
     assert call(report, published / "plain-mt10-basic", "--baseline", published / "plain-mt10") == 0
     output = capsys.readouterr().out
-    assert "13.9 [-18.0, 45.9]" in output and "not comparable" not in output
+    assert "-21.1 [-51.1, 8.9]" in output and "not comparable" not in output
 
 
 def test_another_sequence_model(cook, tmp_path):
