@@ -2642,9 +2642,10 @@ def needs_upgrade(config: Json, folder: Path) -> bool:
     """Whether an earlier release wrote this config.json, with other settings than today's."""
     is_of_earlier_release = "training_environment" not in config["run"]
     was_upgraded = (folder / "config-before-upgrade.json").exists()  # so any option that we lack has been removed
+    if foreign_options(config):
+        return is_of_earlier_release and not was_upgraded
     lacks_settings = any(name not in config for name in Args.model_fields if name not in FREE_SETTINGS)
-    has_outdated_options = bool(foreign_options(config)) and not was_upgraded
-    return is_of_earlier_release and (lacks_settings or has_outdated_options)
+    return is_of_earlier_release and lacks_settings
 
 
 def recorded_settings(path: Path) -> Json:
