@@ -144,7 +144,7 @@ class Args(Settings):
     benchmark: Text = "ml10"  # ml1, ml10, ml25, ml45, or the name of one task
     test_tasks: Annotated[tuple[Text, ...], Field(max_length=64)] = ()  # held-out tasks, in place of the benchmark's
     preset: Literal["plain", "fast", "reference"] = "plain"  # sized for a CPU; with hand-made aids too; or as published
-    total_timesteps: Count = 2_000_000  # the budget, rounded up to whole iterations; raising it extends a finished run
+    total_timesteps: Count = 10_000_000  # the budget, rounded up to whole iterations; raising it extends a finished run
     episode_length: Horizon = 500  # steps in a training episode; the agent adapts on this many steps of each episode
     envs_per_task: Many = 1  # goals of each task in an iteration
     eval_every: CountOrZero = 1_000_000  # steps between evaluations; 0 for none but the final one
@@ -175,8 +175,8 @@ class Args(Settings):
     # --- end ---
 
     # Data
-    adapt_episodes: Few = 2  # episodes on each goal before each of its inner steps, in training
-    outer_episodes: Few = 8  # episodes on it after the last, with the adapted weights
+    adapt_episodes: Few = 5  # episodes on each goal before each of its inner steps, in training
+    outer_episodes: Few = 5  # episodes on it after the last, with the adapted weights
     features: Literal["relative", "raw"] = "raw"  # the hand, and the object as seen from it; or the observation
     whiten: bool = True  # decorrelate the features, by the statistics of all that was collected
     show_goal: bool = False  # show the goal to the agent, which makes the score an upper bound
@@ -197,9 +197,9 @@ class Args(Settings):
     inner_steps: InnerSteps = 1  # gradient steps by which the policy adapts, each on new episodes
     inner_lr: NonNegative = 0.05  # the size of an inner gradient step; with 0 the method is plain TRPO
     first_order: bool = False  # leave out the second derivatives of the inner step
-    max_kl: Positive = 0.02  # the limit on the mean KL divergence by which an outer step changes the adapted policies
+    max_kl: Positive = 0.05  # the limit on the mean KL divergence by which an outer step changes the adapted policies
     cg_steps: Many = 10  # conjugate-gradient steps towards the natural gradient
-    damping: Positive = 0.01  # added to the diagonal of the KL divergence's Hessian
+    damping: Positive = 0.1  # added to the diagonal of the KL divergence's Hessian
     hessian_stride: Many = 5  # that Hessian is estimated from one in this many samples
 
 
@@ -221,6 +221,7 @@ FAST_PRESET = {
     "baseline_reward": False,
     "inner_lr": 0.3,
     "max_kl": 0.05,
+    "damping": 0.01,
     "hessian_stride": 1,
 }
 REFERENCE_PRESET = {  # metaworld-algorithms' MAML-TRPO

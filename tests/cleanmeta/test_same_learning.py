@@ -8,7 +8,7 @@ from typing import get_args
 
 import pytest
 import torch
-from helpers import TINY_RUNS, cw, pearl, pebble, read_evals, rl2, sac, variants
+from helpers import TINY_RUNS, cw, maml, pearl, pebble, read_evals, rl2, sac, variants
 from released.archive import import_released
 
 RELEASE = "3ff24a3"
@@ -24,6 +24,7 @@ EARLIER_DEFAULTS = {
     (sac, "--preset plain"): EARLIER_SAC,
     (variants, "--preset plain"): EARLIER_SAC,
     **{(variants, flags): EARLIER_SAC for flags in METHODS[variants]},
+    (maml, "--preset plain"): "--adapt-episodes 2 --outer-episodes 8 --max-kl 0.02 --damping 0.01 --total-timesteps 2e6",
     (pearl, "--preset plain"): "--reward-scale 0.01 --gamma 0.99 --kl-weight 1e-4 --prior-episodes 1 --context-size 32 "
     "--steps-per-update 40",
     (rl2, "--preset plain"): "--no-whiten --no-scale-rewards --recall-stride 1 --attention-heads 2 --bins log --gammas 0.98 "
