@@ -84,7 +84,7 @@ LONGER_BASELINES = [
 META_BASELINES = [
     Baseline("RL²", "rl2_transformer_ml", "plain-ml10", PLAIN, minutes=81, seeds=2),
     Baseline("PEARL", "pearl_ml", "plain-ml10", PLAIN, minutes=50, seeds=2),
-    Baseline("MAML-TRPO", "maml_trpo_ml", "plain-ml10", PLAIN, minutes=18, seeds=2),
+    Baseline("MAML-TRPO", "maml_trpo_ml", "plain-ml10", PLAIN, minutes=58, seeds=2),
 ]
 FAMILIES = {"multi-task": SAC_BASELINES + LONGER_BASELINES, "meta": META_BASELINES}
 DEFAULT_OUT = {"multi-task": Path("runs", "baselines"), "meta": Path("runs", "meta-baselines")}
