@@ -53,29 +53,27 @@ class Baseline(NamedTuple):
 SAC = "mtsac_mt"
 VARIANTS = "mtsac_variants_mt"
 PLAIN = "--preset plain"
-# The basic learner is the control of what the plain preset adds to SAC. The variants' runs have it too.
+# The basic learner is the control of what the plain preset adds to SAC. Some variants' runs have it too.
 BASIC = "--gamma 0.99 --steps-per-update 40 --priority-power 0 --next-state-weight 0"
 BASIC_SAC = Baseline("MT-SAC (basic)", SAC, "plain-mt10-basic", f"{PLAIN} {BASIC}", minutes=24)
 
 
-def basic_variant(method: str, folder: str, flags: str, minutes: int, control: str = BASIC_SAC.method) -> Baseline:
-    return Baseline(f"{method} (basic)", VARIANTS, f"plain-mt10/{folder}", f"{flags} {BASIC}", minutes, control=control)
+def variant(method: str, folder: str, flags: str, minutes: int, seeds: int = 3, control: str = "MT-SAC") -> Baseline:
+    return Baseline(method, VARIANTS, f"plain-mt10/{folder}", flags, minutes, seeds, control)
+
+
+def basic_variant(method: str, folder: str, flags: str, minutes: int) -> Baseline:
+    return variant(f"{method} (basic)", folder, f"{flags} {BASIC}", minutes, control=BASIC_SAC.method)
 
 
 SAC_BASELINES = [
     Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=30, seeds=5, control=BASIC_SAC.method),
+    variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=25, seeds=4),
+    variant("Multi-head SAC with PCGrad", "pcgrad", "--architecture multihead --pcgrad", minutes=34, control="Multi-head SAC"),
     BASIC_SAC,
-    basic_variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=27),
     basic_variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=34),
     basic_variant("PaCo", "paco", "--architecture paco", minutes=31),
     basic_variant("MOORE", "moore", "--architecture moore", minutes=35),
-    basic_variant(
-        "Multi-head SAC with PCGrad",
-        "pcgrad",
-        "--architecture multihead --pcgrad",
-        minutes=32,
-        control="Multi-head SAC (basic)",
-    ),
 ]
 LONGER_BASELINES = [
     Baseline("MT-PPO on MT10", "mtppo_mt", "plain-mt10", PLAIN, minutes=55, seeds=2),

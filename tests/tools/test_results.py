@@ -83,11 +83,10 @@ def test_the_plain_table_compares_like_with_like(current):
     differences = {}
     for method, control, gap, *_ in current["variant-differences"].rows:
         differences[method] = (control, round(100 * gap.value, 1))
-    assert differences["Multi-head SAC with PCGrad (basic)"] == ("Multi-head SAC (basic)", 7.5)
+    assert differences["Multi-head SAC with PCGrad"] == ("Multi-head SAC", 10.4)
     assert {verdict(variant, control) for variant, control in variant_pairs()} == {"too few seeds to tell"}
-    rates = {folder: committed_runs.load(folder).settings["steps_per_update"] for folder in PLAIN_SAC}
-    assert rates.pop("mtsac_mt/plain-mt10") == 20
-    assert set(rates.values()) == {40}
+    for folder, method in PLAIN_SAC.items():
+        assert committed_runs.load(folder).settings["steps_per_update"] == (40 if method.endswith("(basic)") else 20)
 
 
 @pytest.mark.parametrize("benchmark", ["ml10", "ml45"])
