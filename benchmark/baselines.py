@@ -70,10 +70,10 @@ SAC_BASELINES = [
     Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=30, seeds=5, control=BASIC_SAC.method),
     variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=25, seeds=4),
     variant("Multi-head SAC with PCGrad", "pcgrad", "--architecture multihead --pcgrad", minutes=34, control="Multi-head SAC"),
+    variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=27),
+    variant("MOORE", "moore", "--architecture moore", minutes=30),
     BASIC_SAC,
-    basic_variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=34),
     basic_variant("PaCo", "paco", "--architecture paco", minutes=31),
-    basic_variant("MOORE", "moore", "--architecture moore", minutes=35),
 ]
 LONGER_BASELINES = [
     Baseline("MT-PPO on MT10", "mtppo_mt", "plain-mt10", PLAIN, minutes=55, seeds=2),
