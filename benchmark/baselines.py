@@ -53,27 +53,24 @@ class Baseline(NamedTuple):
 SAC = "mtsac_mt"
 VARIANTS = "mtsac_variants_mt"
 PLAIN = "--preset plain"
-# The basic learner is the control of what the plain preset adds to SAC. Some variants' runs have it too.
+# The basic learner is the control of what the plain preset adds to SAC.
 BASIC = "--gamma 0.99 --steps-per-update 40 --priority-power 0 --next-state-weight 0"
 BASIC_SAC = Baseline("MT-SAC (basic)", SAC, "plain-mt10-basic", f"{PLAIN} {BASIC}", minutes=24)
+MT_SAC = Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=30, seeds=5, control=BASIC_SAC.method)
 
 
 def variant(method: str, folder: str, flags: str, minutes: int, seeds: int = 3, control: str = "MT-SAC") -> Baseline:
     return Baseline(method, VARIANTS, f"plain-mt10/{folder}", flags, minutes, seeds, control)
 
 
-def basic_variant(method: str, folder: str, flags: str, minutes: int) -> Baseline:
-    return variant(f"{method} (basic)", folder, f"{flags} {BASIC}", minutes, control=BASIC_SAC.method)
-
-
 SAC_BASELINES = [
-    Baseline("MT-SAC", SAC, "plain-mt10", PLAIN, minutes=30, seeds=5, control=BASIC_SAC.method),
+    MT_SAC,
     variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=25, seeds=4),
     variant("Multi-head SAC with PCGrad", "pcgrad", "--architecture multihead --pcgrad", minutes=34, control="Multi-head SAC"),
     variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=27),
-    variant("MOORE", "moore", "--architecture moore", minutes=30),
+    variant("PaCo", "paco", "--architecture paco", minutes=25),
+    variant("MOORE", "moore", "--architecture moore", minutes=29, seeds=4),
     BASIC_SAC,
-    basic_variant("PaCo", "paco", "--architecture paco", minutes=31),
 ]
 LONGER_BASELINES = [
     Baseline("MT-PPO on MT10", "mtppo_mt", "plain-mt10", PLAIN, minutes=55, seeds=2),
@@ -125,7 +122,7 @@ def main() -> int:
     if options.dry_run:
         return 0
     if options.family == "multi-task":
-        return report([out], out / "report", baseline=str(BASIC_SAC.folder_in(out)))
+        return report([out], out / "report", baseline=str(MT_SAC.folder_in(out)))
     exit_codes = [score_without_adapting(job.folder) for jobs in plans.values() for job in jobs]
     return report([out], out / "report") or max(exit_codes)
 
