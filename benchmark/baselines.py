@@ -65,11 +65,11 @@ def variant(method: str, folder: str, flags: str, minutes: int, seeds: int = 3, 
 
 SAC_BASELINES = [
     MT_SAC,
-    variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=25, seeds=4),
+    variant("Multi-head SAC", "multihead", "--architecture multihead", minutes=24, seeds=5),
     variant("Multi-head SAC with PCGrad", "pcgrad", "--architecture multihead --pcgrad", minutes=34, control="Multi-head SAC"),
     variant("Soft Modules", "soft-modules", "--architecture soft-modules", minutes=27),
     variant("PaCo", "paco", "--architecture paco", minutes=25),
-    variant("MOORE", "moore", "--architecture moore", minutes=29, seeds=4),
+    variant("MOORE", "moore", "--architecture moore", minutes=29, seeds=5),
     BASIC_SAC,
 ]
 LONGER_BASELINES = [

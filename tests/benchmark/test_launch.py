@@ -378,8 +378,8 @@ def test_make_baselines_takes_a_dry_run_however_it_is_spelled(planned_baselines,
 
 def test_make_baselines_gives_each_run_its_own_folder_under_out(planned_baselines):
     cost, runs = planned_baselines("--dry-run --out mine")
-    assert cost.startswith("28 runs") and cost.endswith("mine.")
-    assert len(runs) == 28 and {folder.parts[0] for folder in runs} == {"mine"}
+    assert cost.startswith("30 runs") and cost.endswith("mine.")
+    assert len(runs) == 30 and {folder.parts[0] for folder in runs} == {"mine"}
 
 
 @pytest.mark.parametrize(("seeds", "cost"), [(["1"], "9 runs take about 6 "), (["4", "5"], "18 runs take about 11 ")])
