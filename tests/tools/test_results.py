@@ -86,7 +86,7 @@ def test_the_plain_table_compares_like_with_like(current):
     assert differences["Multi-head SAC with PCGrad"] == ("Multi-head SAC", 9.0)
     verdicts = dict(zip(differences, (verdict(*pair) for pair in variant_pairs()), strict=True))
     assert verdicts.pop("Multi-head SAC with PCGrad") == "better"
-    assert set(verdicts.values()) <= {"too few seeds to tell", "no clear difference"}
+    assert set(verdicts.values()) == {"too few seeds to tell"}
     for folder, method in PLAIN_SAC.items():
         assert committed_runs.load(folder).settings["steps_per_update"] == (40 if method.endswith("(basic)") else 20)
 
